@@ -1,0 +1,142 @@
+# What each function may do in Kubernetes. OpenTofu and the sandbox both apply this file.
+# A function's identity is in the group gpuslice:<function>; people who run the gpuslice
+# command are in gpuslice:operator. OpenTofu swaps the default names gpu-dev, gpu-operator
+# and gpuslice-mig-config for the configured ones.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpu-dev
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpu-operator
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpu-dev-pod-sa
+  namespace: gpu-dev
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-read-fleet
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices, resourceclaims]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-read-fleet
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-read-fleet }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:availability-updater" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-processor" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-expiry" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:mig-reconciler" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:operator" }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuslice-run-boxes
+  namespace: gpu-dev
+rules:
+  - apiGroups: [""]
+    resources: [pods, services, secrets, configmaps, persistentvolumeclaims]
+    verbs: [get, list, create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, create, patch, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list, create, patch, delete]
+  - apiGroups: [snapshot.storage.k8s.io]
+    resources: [volumesnapshots]
+    verbs: [get, list, create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuslice-run-boxes
+  namespace: gpu-dev
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-run-boxes }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-processor" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-expiry" }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-keep-disks
+rules:
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list]
+  - apiGroups: [storage.k8s.io]
+    resources: [volumeattachments]
+    verbs: [get, list]
+  - apiGroups: [snapshot.storage.k8s.io]
+    resources: [volumesnapshotcontents]
+    verbs: [get, list, create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-keep-disks
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-keep-disks }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-processor" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-expiry" }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-fence-nodes
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-fence-nodes
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-fence-nodes }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-expiry" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:mig-reconciler" }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuslice-write-layouts
+  namespace: gpu-operator
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gpuslice-mig-config]
+    verbs: [get, patch]
+  # Kubernetes cannot limit a create to one name.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuslice-write-layouts
+  namespace: gpu-operator
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-write-layouts }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:mig-reconciler" }
