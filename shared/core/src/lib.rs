@@ -1,0 +1,13 @@
+//! What gpuslice decides, apart from how it learns of the world or acts on it.
+//!
+//! Nothing here does I/O or reads a clock: equal inputs give equal answers.
+
+pub mod catalog;
+pub mod fleet;
+pub mod geometry;
+pub mod id;
+pub mod layout;
+pub mod plan;
+pub mod reservation;
+pub mod simulate;
+pub mod time;

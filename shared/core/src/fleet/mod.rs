@@ -1,0 +1,114 @@
+//! The nodes of one pool as the planner sees them, however they advertise their devices.
+//!
+//! Our own claims are not subtracted here: the ledger has those, with their ends.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::DeviceKind;
+use crate::geometry::Footprint;
+use crate::id::ReservationId;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Fleet {
+    /// In order of name.
+    pub nodes: Vec<Node>,
+    /// What the scheduler really gave our DRA claims. It outranks what was planned.
+    pub allocated: BTreeMap<ReservationId, Vec<Pick>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub name: String,
+    pub zone: String,
+    /// Where users reach its NodePorts.
+    pub address: Option<IpAddr>,
+    pub labels: BTreeMap<String, String>,
+    /// Why nothing may start here. Its devices still say what it could hold.
+    pub withheld: Option<String>,
+    /// Why some of its devices are left out.
+    pub notes: Vec<String>,
+    /// Physical cards, whatever state they are in.
+    pub gpus: u32,
+    /// What the node's devices divide among them: allocatable, less its daemons.
+    pub shareable: Compute,
+    /// Allocatable, less every pod that is not ours.
+    pub room: Compute,
+    pub devices: Devices,
+    /// Set if the operator lets the planner choose this node's layout.
+    pub on_demand: Option<Strategy>,
+}
+
+/// What a pod needs of a node besides its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Compute {
+    pub cpu_millis: u64,
+    pub memory_mib: u64,
+    pub pods: u32,
+    pub efa_cards: u32,
+    pub hugepages_mib: u64,
+}
+
+/// How the device plugin names slices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Strategy {
+    /// All cards are whole, or all hold one profile; either goes by `nvidia.com/gpu`.
+    Single,
+    Mixed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Devices {
+    /// A CPU node, divided into this many equal slots.
+    Slots(u32),
+    /// The device plugin gives counts, and hides which card a slice is on.
+    Counted(Vec<Stock>),
+    /// DRA names each device and its card.
+    Listed(Vec<Card>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stock {
+    pub kind: DeviceKind,
+    /// The Kubernetes resource by which this node offers the kind.
+    pub resource: String,
+    /// Healthy, exclusive devices, held or not.
+    pub usable: u32,
+    /// Held by other people's pods, with no known end.
+    pub foreign: u32,
+    /// Held by pods of ours that have no claim, which the sweep is about to remove.
+    pub leaving: u32,
+}
+
+/// A physical GPU. Two of its devices can be held at once only if their footprints are disjoint.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Card {
+    pub uuid: String,
+    /// Those that may be handed out, in the order in which the scheduler tries them.
+    pub devices: Vec<Device>,
+    /// As in [`Stock`].
+    pub foreign: Footprint,
+    pub leaving: Footprint,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Device {
+    pub kind: DeviceKind,
+    /// A slice that is made on allocation has none. It cannot be pinned: the scheduler takes the
+    /// first of its profile that fits on the card.
+    pub uuid: Option<String>,
+    pub footprint: Footprint,
+}
+
+/// One DRA device, chosen for a reservation.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pick {
+    /// The UUID of the physical card.
+    pub card: String,
+    pub uuid: Option<String>,
+    pub footprint: Footprint,
+}

@@ -1,0 +1,61 @@
+//! Reservation IDs. Clients choose them, and Kubernetes names derive from them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// How many leading characters clients print, and pod names carry.
+pub const SHORT_LENGTH: usize = 8;
+const MAX_LENGTH: usize = 63;
+
+/// Safe in a Kubernetes name, a label value, a selector and a shell word.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ReservationId(Arc<str>);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a reservation ID must be a UUID in lower case; send the request again with a new one")]
+pub struct BadId;
+
+impl ReservationId {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn short(&self) -> &str {
+        &self.0[..SHORT_LENGTH]
+    }
+
+    pub fn pod_name(&self) -> String {
+        format!("gpu-dev-{}", self.short())
+    }
+}
+
+impl FromStr for ReservationId {
+    type Err = BadId;
+
+    fn from_str(text: &str) -> Result<Self, BadId> {
+        let bytes = text.as_bytes();
+        let plain = |byte: &u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+        let valid = (SHORT_LENGTH..=MAX_LENGTH).contains(&bytes.len())
+            && bytes.iter().all(|byte| plain(byte) || *byte == b'-')
+            && [0, SHORT_LENGTH - 1, bytes.len() - 1].iter().all(|&edge| plain(&bytes[edge]));
+        valid.then(|| Self(text.into())).ok_or(BadId)
+    }
+}
+
+impl TryFrom<String> for ReservationId {
+    type Error = BadId;
+
+    fn try_from(text: String) -> Result<Self, BadId> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for ReservationId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,241 @@
+//! A live reservation: what was asked for, and how far it has come.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::ReservationId;
+use crate::plan::{Ask, Placement, Promise};
+use crate::time::Timestamp;
+
+/// A valid request for one box. It never changes once recorded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: ReservationId,
+    pub user: String,
+    pub github_user: String,
+    pub name: Option<String>,
+    /// By SQS's clock, not the client's.
+    pub arrived: Timestamp,
+    pub ask: Ask,
+    pub group: Option<Membership>,
+    pub options: Options,
+    pub client: Client,
+}
+
+/// A box's place in a multinode group of `ask.nodes`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    pub id: ReservationId,
+    pub rank: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub disk: DiskWish,
+    pub image: Option<String>,
+    pub preserve_entrypoint: bool,
+    pub recreate_env: bool,
+    pub jupyter: bool,
+    pub git_ref: Option<String>,
+    pub fast_cache: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiskWish {
+    #[default]
+    None,
+    /// The user named no disk and did not decline one.
+    Implied,
+    Named(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Client {
+    pub version: String,
+    pub command: Option<String>,
+    /// The client's clock, in epoch seconds, if it asked for timings.
+    pub trace_start: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reservation {
+    pub request: Request,
+    pub state: State,
+    /// How many times devices were claimed for it. Its pod carries the number.
+    pub attempt: u32,
+    /// The length that was asked for, plus extensions.
+    pub duration: Duration,
+    /// What the box should have, and what it is known to have.
+    pub wanted: Setup,
+    pub applied: Setup,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shunned: Vec<(String, Timestamp)>,
+    /// The messages whose edits were made, so that a redelivery makes none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub edits_seen: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<Notice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Queued(Waiting),
+    /// Devices are claimed; the box is not reachable yet.
+    Preparing(Starting),
+    Active(Running),
+    /// The devices stay claimed until the pod is seen to be gone. With no ending, the request then
+    /// returns to its place in the queue.
+    Releasing {
+        placement: Placement,
+        since: Timestamp,
+        ending: Option<Ending>,
+    },
+    /// Kept only while other members of its group may still arrive.
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Waiting {
+    /// What the user is told; none until it has been planned.
+    pub outlook: Option<Outlook>,
+    pub promise: Option<Promise>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outlook {
+    /// Among the waiters for the same SKU, from 1.
+    pub position: u32,
+    /// To the minute, so that a plan made a second later rewrites nothing.
+    pub start: Option<Timestamp>,
+    pub wait_minutes: Option<u32>,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Starting {
+    pub placement: Placement,
+    pub since: Timestamp,
+    /// Set once the pod and all that it needs exist.
+    pub ports: Option<Ports>,
+    pub progress: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Running {
+    pub placement: Placement,
+    pub ports: Ports,
+    pub pod_ip: Option<String>,
+    pub claimed: Timestamp,
+    pub launched: Timestamp,
+    pub expires: Timestamp,
+    /// The last warning given, in minutes before the end.
+    pub warned: Option<u32>,
+    /// Why the box does not answer, and since when.
+    pub trouble: Option<(String, Timestamp)>,
+    pub oom: Option<Oom>,
+}
+
+/// The ports on the node's address at which the box answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ports {
+    pub ssh: u16,
+    pub jupyter: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Oom {
+    pub count: u32,
+    pub last: Timestamp,
+}
+
+/// What can change in a box while it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setup {
+    /// Rises with each change, so that a stale invocation cannot undo a newer one.
+    pub revision: u32,
+    pub expires: Option<Timestamp>,
+    pub jupyter: bool,
+    /// GitHub names.
+    pub collaborators: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    pub outcome: Outcome,
+    pub reason: String,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Expired,
+    Cancelled,
+    Failed,
+}
+
+/// An answer to an edit. Clients take any that they find as the answer to their next edit, so it
+/// is withdrawn after a few seconds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notice {
+    pub topic: Topic,
+    pub text: String,
+    pub until: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    Extension,
+    AddUser,
+    Jupyter,
+    Cancel,
+}
+
+impl Reservation {
+    pub fn queued(request: Request) -> Self {
+        Self {
+            state: State::Queued(Waiting::default()),
+            attempt: 0,
+            duration: request.ask.duration,
+            wanted: Setup { jupyter: request.options.jupyter, ..Setup::default() },
+            applied: Setup::default(),
+            shunned: Vec::new(),
+            edits_seen: Vec::new(),
+            notices: Vec::new(),
+            request,
+        }
+    }
+
+    pub fn id(&self) -> &ReservationId {
+        &self.request.id
+    }
+}
+
+impl State {
+    pub fn placement(&self) -> Option<&Placement> {
+        // No wildcard: a new state must say whether it holds devices.
+        match self {
+            Self::Preparing(Starting { placement, .. })
+            | Self::Active(Running { placement, .. })
+            | Self::Releasing { placement, .. } => Some(placement),
+            Self::Queued(_) | Self::Ended(_) => None,
+        }
+    }
+
+    /// Set from the moment that the user is told it is over.
+    pub fn ending(&self) -> Option<&Ending> {
+        match self {
+            Self::Releasing { ending, .. } => ending.as_ref(),
+            Self::Ended(ending) => Some(ending),
+            Self::Queued(_) | Self::Preparing(_) | Self::Active(_) => None,
+        }
+    }
+}

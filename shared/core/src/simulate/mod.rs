@@ -1,0 +1,1 @@
+//! Replays a workload through the planner, under each way of slicing a fleet.

@@ -1,0 +1,208 @@
+//! What an operator can set: each field is the environment variable `GPUSLICE_<FIELD>`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use gpuslice_core::catalog::Catalog;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+const VARIABLE_PREFIX: &str = "GPUSLICE_";
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub prefix: String,
+    pub queue_base_url: Option<String>,
+    pub event_bus: String,
+    pub group_prefix: String,
+    pub eks_cluster: Option<String>,
+    pub eks_endpoint: Option<String>,
+    pub eks_ca: Option<String>,
+    pub namespace: String,
+    pub catalog: Option<PathBuf>,
+    pub pod_overlay: Option<PathBuf>,
+    #[serde(deserialize_with = "list")]
+    pub user_roles: Vec<String>,
+    #[serde(deserialize_with = "pairs")]
+    pub iam_users: BTreeMap<String, String>,
+    #[serde(deserialize_with = "list")]
+    pub delegates: Vec<String>,
+    pub github_url: String,
+    pub image: Option<String>,
+    #[serde(deserialize_with = "pairs")]
+    pub gpu_limits: BTreeMap<String, f64>,
+    pub fqdn_domain: Option<String>,
+    pub host_network: HostNetwork,
+    pub storage_class: String,
+    pub snapshot_class: String,
+    pub disk_contents_bucket: Option<String>,
+    pub shared_storage_class: Option<String>,
+    pub mig_namespace: String,
+    pub mig_config_map: String,
+    #[serde(rename = "startup_seconds", deserialize_with = "seconds")]
+    pub startup: Duration,
+    #[serde(rename = "grace_seconds", deserialize_with = "seconds")]
+    pub grace: Duration,
+    #[serde(rename = "unschedulable_seconds", deserialize_with = "seconds")]
+    pub unschedulable: Duration,
+    #[serde(rename = "image_pull_seconds", deserialize_with = "seconds")]
+    pub image_pull: Duration,
+    #[serde(rename = "group_seconds", deserialize_with = "seconds")]
+    pub group: Duration,
+    #[serde(rename = "preparing_seconds", deserialize_with = "seconds")]
+    pub preparing: Duration,
+    #[serde(rename = "queued_seconds", deserialize_with = "seconds")]
+    pub queued: Duration,
+    #[serde(rename = "node_loss_seconds", deserialize_with = "seconds")]
+    pub node_loss: Duration,
+    #[serde(rename = "lease_seconds", deserialize_with = "seconds")]
+    pub lease: Duration,
+    #[serde(rename = "reslice_seconds", deserialize_with = "seconds")]
+    pub reslice: Duration,
+    #[serde(rename = "reslice_deadline_seconds", deserialize_with = "seconds")]
+    pub reslice_deadline: Duration,
+    #[serde(rename = "config_lag_seconds", deserialize_with = "seconds")]
+    pub config_lag: Duration,
+    #[serde(rename = "idle_node_seconds", deserialize_with = "seconds")]
+    pub idle_node: Duration,
+}
+
+/// Which boxes share their node's network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HostNetwork {
+    Never,
+    WholeNode,
+    Always,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let seconds = Duration::from_secs;
+        Self {
+            prefix: "pytorch-gpu-dev".into(),
+            queue_base_url: None,
+            event_bus: "default".into(),
+            group_prefix: "pytorch-gpu-dev-gpu-nodes".into(),
+            eks_cluster: None,
+            eks_endpoint: None,
+            eks_ca: None,
+            namespace: "gpu-dev".into(),
+            catalog: None,
+            pod_overlay: None,
+            user_roles: Vec::new(),
+            iam_users: BTreeMap::new(),
+            delegates: Vec::new(),
+            github_url: "https://github.com".into(),
+            image: None,
+            gpu_limits: BTreeMap::new(),
+            fqdn_domain: None,
+            host_network: HostNetwork::Never,
+            storage_class: "gpuslice-disk".into(),
+            snapshot_class: "gpuslice-disk".into(),
+            disk_contents_bucket: None,
+            shared_storage_class: None,
+            mig_namespace: "gpu-operator".into(),
+            mig_config_map: "gpuslice-mig-config".into(),
+            startup: seconds(60),
+            grace: seconds(30),
+            unschedulable: seconds(60),
+            image_pull: seconds(180),
+            group: seconds(300),
+            preparing: seconds(3600),
+            queued: seconds(48 * 3600),
+            node_loss: seconds(300),
+            lease: seconds(15),
+            reslice: seconds(180),
+            reslice_deadline: seconds(900),
+            config_lag: seconds(90),
+            idle_node: seconds(900),
+        }
+    }
+}
+
+impl Settings {
+    pub fn from_env() -> anyhow::Result<Self> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Self::from_variables(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    /// An empty variable counts as unset.
+    pub fn from_variables(
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> anyhow::Result<Self> {
+        let ours: Vec<_> = variables
+            .into_iter()
+            .map(|(name, value)| (name, value.trim().to_owned()))
+            .filter(|(name, value)| name.starts_with(VARIABLE_PREFIX) && !value.is_empty())
+            .collect();
+        let read = |variables: &[(String, String)]| {
+            envy::prefixed(VARIABLE_PREFIX).from_iter::<_, Self>(variables.iter().cloned())
+        };
+        // One at a time first, since a parser's error does not say which variable it was reading.
+        for variable in &ours {
+            read(std::slice::from_ref(variable))
+                .map_err(|error| anyhow!("{}: {error}", variable.0))?;
+        }
+        Ok(read(&ours)?)
+    }
+
+    /// The full name of a table or queue.
+    pub fn name_of(&self, suffix: &str) -> String {
+        format!("{}-{suffix}", self.prefix)
+    }
+
+    pub fn load_catalog(&self) -> anyhow::Result<Catalog> {
+        let Some(path) = &self.catalog else { return Ok(Catalog::builtin()) };
+        Catalog::parse(&read_text(path)?).with_context(|| format!("bad catalog {}", path.display()))
+    }
+
+    /// The most GPU equivalents that the user may hold and wait for at once.
+    pub fn gpu_limit(&self, user: &str) -> Option<f64> {
+        self.gpu_limits.get(user).or(self.gpu_limits.get("*")).copied()
+    }
+}
+
+/// Reads a file that a person wrote: UTF-8, or whatever its byte order mark says.
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    use std::io::Read;
+    let read = || {
+        let file = std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1);
+        let mut text = String::new();
+        encoding_rs_io::DecodeReaderBytesBuilder::new()
+            .strip_bom(true)
+            .build(file)
+            .read_to_string(&mut text)?;
+        anyhow::ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is over the limit of 4 MiB");
+        Ok(text)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn seconds<'de, D: Deserializer<'de>>(variable: D) -> Result<Duration, D::Error> {
+    let text = String::deserialize(variable)?;
+    let span = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    span.ok_or_else(|| D::Error::custom(format!("'{text}' is not a number of seconds")))
+}
+
+fn list<'de, D: Deserializer<'de>>(variable: D) -> Result<Vec<String>, D::Error> {
+    let text = String::deserialize(variable)?;
+    Ok(text.split(',').map(str::trim).filter(|entry| !entry.is_empty()).map(String::from).collect())
+}
+
+fn pairs<'de, D: Deserializer<'de>, T: FromStr>(
+    variable: D,
+) -> Result<BTreeMap<String, T>, D::Error> {
+    let pair = |entry: &String| {
+        let parsed = entry
+            .split_once('=')
+            .and_then(|(key, value)| Some((key.trim().into(), value.trim().parse().ok()?)));
+        parsed.ok_or_else(|| D::Error::custom(format!("'{entry}' is not a valid name=value pair")))
+    };
+    list(variable)?.iter().map(pair).collect()
+}
