@@ -1,10 +1,21 @@
 //! The SKU table: what can be reserved, and the hardware behind it.
 
+mod file;
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::geometry::GpuModel;
+use crate::fleet::Strategy;
+use crate::geometry::{GpuModel, Profile};
+
+/// How every resource of NVIDIA's device plugin starts.
+pub const RESOURCE_PREFIX: &str = "nvidia.com/";
+/// Whole GPUs, or slices on a node that the single strategy has sliced.
+pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+pub const SLICE_RESOURCE_PREFIX: &str = "nvidia.com/mig-";
+/// How the device plugin renames a resource whose devices are replicas.
+pub const SHARED_SUFFIX: &str = ".shared";
 
 #[derive(Clone, Debug)]
 pub struct Catalog {
@@ -21,6 +32,8 @@ pub struct Machine {
     pub vcpus: u32,
     pub memory_gib: u32,
     pub efa_cards: u32,
+    /// How many boxes share a node that has no GPU; 0 if it has GPUs.
+    pub slots: u32,
     /// Known only for cards that can be sliced.
     pub model: Option<&'static GpuModel>,
 }
@@ -69,11 +82,11 @@ pub struct CatalogError(String);
 
 impl Catalog {
     pub fn builtin() -> Self {
-        todo!()
+        Self::parse(include_str!("../../catalog.yaml")).expect("the built-in catalog is valid")
     }
 
-    pub fn parse(_yaml: &str) -> Result<Self, CatalogError> {
-        todo!()
+    pub fn parse(yaml: &str) -> Result<Self, CatalogError> {
+        file::read(yaml).map(|skus| Self { skus }).map_err(CatalogError)
     }
 
     pub fn skus(&self) -> &[Sku] {
@@ -91,6 +104,46 @@ impl Catalog {
     pub fn skus_of<'a>(&'a self, pool: &'a str) -> impl Iterator<Item = &'a Sku> {
         self.skus.iter().filter(move |sku| sku.machine.name == pool)
     }
+
+    pub fn machine(&self, pool: &str) -> Option<&Machine> {
+        self.machines().find(|machine| machine.name == pool)
+    }
+
+    /// The resource by which a pool's device-plugin nodes offer GPUs or slices of this kind.
+    pub fn resource(&self, pool: &str, kind: &DeviceKind, strategy: Strategy) -> String {
+        let sku = self.skus_of(pool).find(|sku| sku.kind == *kind);
+        sku.and_then(|sku| sku.resource_override.clone()).unwrap_or_else(|| kind.resource(strategy))
+    }
+}
+
+impl DeviceKind {
+    /// The device plugin's own name for GPUs or slices of this kind.
+    pub fn resource(&self, strategy: Strategy) -> String {
+        match (self, strategy) {
+            (Self::Slice(profile), Strategy::Mixed) => {
+                format!("{SLICE_RESOURCE_PREFIX}{}", profile.replace('+', "."))
+            }
+            _ => GPU_RESOURCE.to_owned(),
+        }
+    }
+}
+
+impl Machine {
+    /// The geometry of a kind of slice.
+    pub fn profile(&self, kind: &DeviceKind) -> Option<&'static Profile> {
+        let DeviceKind::Slice(name) = kind else { return None };
+        self.model?.profile(name)
+    }
+
+    /// What one device of this kind is worth in whole GPUs, by compute.
+    pub fn gpu_equivalent(&self, kind: &DeviceKind) -> f64 {
+        match (self.model, self.profile(kind)) {
+            (Some(model), Some(profile)) => {
+                f64::from(profile.compute_slices) / f64::from(model.compute_slices)
+            }
+            _ => f64::from(*kind == DeviceKind::Gpu),
+        }
+    }
 }
 
 impl Sku {
@@ -100,6 +153,13 @@ impl Sku {
 
     /// What one unit is worth in whole GPUs: 1/7 for a 1g slice of an H100, 0 for a slot.
     pub fn gpu_equivalent(&self) -> f64 {
-        todo!()
+        self.machine.gpu_equivalent(&self.kind)
     }
+}
+
+/// The candidate that is spelt most like `asked`; empty if there is none.
+pub fn nearest<'a>(asked: &str, candidates: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let asked: String = asked.chars().take(100).flat_map(char::to_lowercase).collect();
+    let distance = |candidate: &&str| strsim::damerau_levenshtein(&asked, candidate);
+    candidates.into_iter().min_by_key(distance).unwrap_or_default()
 }
