@@ -1,7 +1,7 @@
-# What each function may do in Kubernetes. OpenTofu and the sandbox both apply this file.
-# A function's identity is in the group gpuslice:<function>; people who run the gpuslice
-# command are in gpuslice:operator. OpenTofu swaps the default names gpu-dev, gpu-operator
-# and gpuslice-mig-config for the configured ones.
+# What each function may do in Kubernetes, and who may reach a box. OpenTofu and the sandbox both
+# apply this file. A function's identity is in the group gpuslice:<function>; people who run the
+# gpuslice command are in gpuslice:operator. OpenTofu swaps the two namespaces for the configured
+# ones.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -140,3 +140,27 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-write-layouts }
 subjects:
   - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:mig-reconciler" }
+---
+# Anyone may knock at SSH and Jupyter, which both authenticate; nothing else comes in, and nothing
+# goes out to the instance metadata service. It is one policy for all boxes because EKS's agent
+# treats every gpu-dev-* pod as one identity.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: gpu-dev-boxes
+  namespace: gpu-dev
+spec:
+  podSelector:
+    matchLabels: { app: gpu-dev-pod }
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{ protocol: TCP, port: 22 }, { protocol: TCP, port: 8888 }]
+  egress:
+    - to:
+        - ipBlock: { cidr: 0.0.0.0/0, except: [169.254.169.254/32] }
+        - ipBlock: { cidr: "::/0", except: ["fd00:ec2::254/128"] }
+        # Some engines match pods only by selector.
+        - namespaceSelector:
+            matchLabels: { kubernetes.io/metadata.name: kube-system }
+          podSelector:
+            matchLabels: { k8s-app: kube-dns }
