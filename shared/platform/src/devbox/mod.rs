@@ -1,16 +1,45 @@
 //! The Kubernetes objects that make up one dev box.
+//!
+//! The pod owns all the others, so deleting it is all that ends a box. Nothing runs commands in a
+//! box: it follows its Secret, which also carries its start-up scripts.
 
+mod apply;
+mod overlay;
+mod parts;
+mod pod;
+mod secret;
+
+use std::time::Duration;
+
+use anyhow::Context;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::plan::Placement;
-use gpuslice_core::reservation::{Ports, Reservation};
+use gpuslice_core::reservation::Reservation;
 use k8s_openapi::api::core::v1::Toleration;
+use serde_json::{Value, json};
 
-use crate::ports::{Cluster, Kind, Result};
-use crate::settings::Settings;
+use self::overlay::Overlay;
+use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
+use crate::ports::Kind;
+use crate::settings::{HostNetwork, Settings};
+
+/// Where a box with a network of its own listens. The namespace's NetworkPolicy opens these two.
+const SSH_PORT: u16 = 22;
+const JUPYTER_PORT: u16 = 8888;
+/// Where the members of a group reach each other's sshd on the host network.
+const HOST_PEER_PORT: u16 = 2222;
+const MASTER_PORT: u16 = 29500;
+/// On the pods of a multinode group: the ID of its rank 0, which no other user can take.
+const MULTINODE_LABEL: &str = "gpuslice/multinode";
 
 /// How every box of this deployment is built: the settings, with the operator's overlay.
 #[derive(Clone, Debug)]
 pub struct Template {
+    namespace: String,
+    image: Option<String>,
+    host_network: HostNetwork,
+    grace: Duration,
+    overlay: Overlay,
     tolerations: Vec<Toleration>,
 }
 
@@ -30,25 +59,69 @@ pub struct Spec<'a> {
 
 impl Template {
     /// `overlay` is the text of the operator's pod template.
-    pub fn new(_settings: &Settings, _overlay: Option<&str>) -> anyhow::Result<Self> {
-        todo!()
+    pub fn new(settings: &Settings, overlay: Option<&str>) -> anyhow::Result<Self> {
+        let overlay = overlay.map(Overlay::parse).transpose().context("bad pod overlay")?;
+        let overlay = overlay.unwrap_or_default();
+        let gpu_taint = Toleration {
+            key: Some("nvidia.com/gpu".into()),
+            operator: Some("Exists".into()),
+            effect: Some("NoSchedule".into()),
+            ..Toleration::default()
+        };
+        Ok(Self {
+            namespace: settings.namespace.clone(),
+            image: settings.image.clone(),
+            host_network: settings.host_network,
+            grace: settings.grace,
+            tolerations: [gpu_taint].into_iter().chain(overlay.tolerations.clone()).collect(),
+            overlay,
+        })
     }
 
     pub fn tolerations(&self) -> &[Toleration] {
         &self.tolerations
     }
 
-    /// Makes whatever of the box is missing, set up as `reservation.wanted`; it can be repeated
-    /// after a crash at any step. `Fault::Refused` means that this box can never be made, and its
-    /// text is shown to the user. Objects left by an earlier attempt give `Fault::Passing`.
-    pub async fn provision(&self, _cluster: &dyn Cluster, _spec: Spec<'_>) -> Result<Ports> {
-        todo!()
+    fn on_host_network(&self, spec: Spec<'_>) -> bool {
+        match self.host_network {
+            HostNetwork::Never => false,
+            HostNetwork::WholeNode => spec.placement.whole_node,
+            HostNetwork::Always => true,
+        }
+    }
+}
+
+impl Spec<'_> {
+    fn id(&self) -> &ReservationId {
+        self.reservation.id()
     }
 
-    /// Brings a running box to `reservation.wanted`, unless it has a later revision already.
-    /// Returns Jupyter's port, if Jupyter is on.
-    pub async fn update(&self, _cluster: &dyn Cluster, _spec: Spec<'_>) -> Result<Option<u16>> {
-        todo!()
+    fn pod_name(&self) -> String {
+        self.id().pod_name()
+    }
+
+    /// Has the full ID and the attempt, so that no pod ever mounts the keys of an earlier one.
+    fn secret_name(&self) -> String {
+        format!("gpu-dev-{}-{}", self.id(), self.reservation.attempt)
+    }
+
+    /// The name of the Secret and the NetworkPolicy that its group shares.
+    fn group_name(&self) -> Option<String> {
+        self.peers.first().map(|leader| format!("gpu-dev-{leader}-group"))
+    }
+
+    fn rank(&self) -> Option<usize> {
+        self.peers.iter().position(|peer| peer == self.id())
+    }
+
+    /// On each of its objects; as a selector, they match its pod alone.
+    fn labels(&self) -> Value {
+        json!({
+            "app": "gpu-dev-pod",
+            "reservation": self.id().pod_name(),
+            RESERVATION_LABEL: self.id(),
+            ATTEMPT_LABEL: self.reservation.attempt.to_string(),
+        })
     }
 }
 

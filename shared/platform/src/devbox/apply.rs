@@ -1,0 +1,241 @@
+//! Makes a box and changes it, in steps that can be repeated and can race.
+//!
+//! The pod comes first, behind a scheduling gate, so that everything else has an owner from the
+//! start and a crash leaves nothing that outlives the pod. One last patch lifts the gate and makes
+//! the Secret the pod's owner in turn, since EKS does not promise to apply a NetworkPolicy to a pod
+//! without one. The garbage collector copes with the cycle.
+
+use futures::future::{OptionFuture, try_join_all};
+use futures::try_join;
+use gpuslice_core::reservation::Ports;
+use serde_json::{Value, json};
+
+use super::parts::{self, Door, Part};
+use super::pod::GATE;
+use super::secret::{JUPYTER_ON, REVISION};
+use super::{Spec, Template};
+use crate::inventory::dra::claim_specs;
+use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
+use crate::ports::{Cluster, Collection, Fault, Kind, Result};
+
+/// How often a patch that lost a race is worked out again before the caller is told to retry.
+const ROUNDS: usize = 3;
+
+impl Template {
+    /// Makes whatever of the box is missing, set up as `reservation.wanted`; it can be repeated
+    /// after a crash at any step. `Fault::Refused` means that this box can never be made, and its
+    /// text is shown to the user. Objects left by an earlier attempt give `Fault::Passing`.
+    pub async fn provision(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<Ports> {
+        self.make(cluster, spec).await.map_err(races_pass)
+    }
+
+    /// Brings a running box to `reservation.wanted`, unless it has a later revision already.
+    /// Returns Jupyter's port, if Jupyter is on.
+    pub async fn update(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<Option<u16>> {
+        let secrets = Kind::SECRET.within(&self.namespace);
+        let secret = fetch(cluster, secrets, &spec.secret_name()).await.map_err(races_pass)?;
+        let owner = secret["metadata"]["ownerReferences"][0].clone();
+        let site = Site { template: self, cluster, spec, owner };
+        site.change(secret).await.map_err(races_pass)
+    }
+
+    async fn make(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<Ports> {
+        let claims = claim_specs(spec.placement);
+        let wanted = self.pod(spec, claims.len())?;
+        let pod = cluster.ensure(Kind::POD.within(&self.namespace), &wanted).await?;
+        let same = |label| pod["metadata"]["labels"][label] == wanted["metadata"]["labels"][label];
+        if !same(RESERVATION_LABEL) || !same(ATTEMPT_LABEL) || is_leaving(&pod) {
+            return Err(in_the_way(&pod));
+        }
+
+        let site = Site { template: self, cluster, spec, owner: reference_to("Pod", &pod) };
+        let others = parts::claims(spec, claims).chain(parts::of_group(spec)?);
+        let ((secret, mut ports), _) =
+            try_join!(site.doors_and_secret(), try_join_all(others.map(|part| site.own(part))))?;
+        let owner = reference_to("Secret", &secret);
+        if revision_of(&secret) < spec.reservation.wanted.revision {
+            ports.jupyter = site.change(secret).await?;
+        }
+        site.release(pod, owner).await?;
+        Ok(ports)
+    }
+}
+
+/// A box whose pod exists.
+struct Site<'a> {
+    template: &'a Template,
+    cluster: &'a dyn Cluster,
+    spec: Spec<'a>,
+    /// An owner reference to the pod.
+    owner: Value,
+}
+
+impl Site<'_> {
+    fn all(&self, kind: Kind) -> Collection<'_> {
+        kind.within(&self.template.namespace)
+    }
+
+    fn revision(&self) -> u32 {
+        self.spec.reservation.wanted.revision
+    }
+
+    /// Creates the part as the pod's, or finds that it is there.
+    async fn own(&self, Part { kind, mut object }: Part) -> Result<Value> {
+        let metadata = &mut object["metadata"];
+        metadata["labels"] = self.spec.labels();
+        metadata["ownerReferences"] = json!([self.owner]);
+        metadata["annotations"][REVISION] = self.revision().to_string().into();
+        let found = self.cluster.ensure(self.all(kind), &object).await?;
+        if found["metadata"]["ownerReferences"][0]["uid"] != self.owner["uid"] || is_leaving(&found)
+        {
+            return Err(in_the_way(&found));
+        }
+        Ok(found)
+    }
+
+    async fn doors_and_secret(&self) -> Result<(Value, Ports)> {
+        let jupyter = self.spec.reservation.wanted.jupyter;
+        let doors = async {
+            let lab = OptionFuture::from(jupyter.then(|| self.open(Door::Jupyter)));
+            let (ssh, jupyter) = try_join!(self.open(Door::Ssh), async { lab.await.transpose() })?;
+            Ok(Ports { ssh, jupyter })
+        };
+        let secret = |ports| self.own(self.template.secret(self.spec, ports));
+        if jupyter || self.template.on_host_network(self.spec) {
+            let ports = doors.await?;
+            Ok((secret(ports).await?, ports))
+        } else {
+            // The usual box need not know its ports, which saves a round trip.
+            try_join!(secret(Ports { ssh: super::SSH_PORT, jupyter: None }), doors)
+        }
+    }
+
+    /// Returns the door's port on the node.
+    async fn open(&self, door: Door) -> Result<u16> {
+        let service = self.own(door.service(self.spec)).await?;
+        let mut entry = service["spec"]["ports"][0].clone();
+        let name = door.service_name(self.spec);
+        let port = entry["nodePort"].as_u64().and_then(|port| u16::try_from(port).ok());
+        let port = port.ok_or_else(|| Fault::Passing(format!("Service {name} has no port yet")))?;
+        // On the host network the box listens on the NodePort itself, which nothing else can have.
+        if self.template.on_host_network(self.spec) && entry["targetPort"] != port {
+            entry["targetPort"] = port.into();
+            let patch = unless_changed(&service, json!({ "spec": { "ports": [entry] } }));
+            self.cluster.patch(self.all(Kind::SERVICE), &name, &patch).await?;
+        }
+        Ok(port)
+    }
+
+    /// Lets the scheduler have the pod.
+    async fn release(&self, mut pod: Value, owner: Value) -> Result<()> {
+        let (pods, name) = (self.all(Kind::POD), self.spec.pod_name());
+        for _ in 0..ROUNDS {
+            // Admission webhooks may have added gates of their own.
+            let gates = pod["spec"]["schedulingGates"].as_array().into_iter().flatten();
+            let (ours, others): (Vec<_>, Vec<_>) = gates.partition(|gate| gate["name"] == GATE);
+            if ours.is_empty() {
+                return Ok(());
+            }
+            let patch = json!({
+                "metadata": { "ownerReferences": [owner] },
+                "spec": { "schedulingGates": others },
+            });
+            match self.cluster.patch(pods, &name, &unless_changed(&pod, patch)).await {
+                Err(Fault::Conflict(_)) => pod = fetch(self.cluster, pods, &name).await?,
+                done => return done.map(drop),
+            }
+            if pod["metadata"]["uid"] != self.owner["uid"] {
+                break;
+            }
+        }
+        Err(Fault::Passing(format!("pod {name} keeps changing")))
+    }
+
+    async fn change(&self, mut secret: Value) -> Result<Option<u16>> {
+        let (secrets, name) = (self.all(Kind::SECRET), self.spec.secret_name());
+        for _ in 0..ROUNDS {
+            match self.change_from(&secret).await {
+                Err(Fault::Conflict(_)) => secret = fetch(self.cluster, secrets, &name).await?,
+                done => return done,
+            }
+        }
+        Err(Fault::Passing(format!("Secret {name} keeps changing")))
+    }
+
+    async fn change_from(&self, secret: &Value) -> Result<Option<u16>> {
+        let was_on = secret["metadata"]["annotations"][JUPYTER_ON] == "true";
+        let superseded = revision_of(secret) > self.revision();
+        let mut port = None;
+        if self.spec.reservation.wanted.jupyter && (was_on || !superseded) {
+            if !was_on {
+                // Whoever switched Jupyter off may be about to delete the old Service.
+                self.close_jupyter().await?;
+            }
+            port = Some(self.open(Door::Jupyter).await?);
+        }
+        if superseded {
+            return Ok(port);
+        }
+        let files = unless_changed(secret, self.template.changing_files(self.spec, port));
+        self.cluster.patch(self.all(Kind::SECRET), &self.spec.secret_name(), &files).await?;
+
+        // The kubelet refreshes a pod's Secrets when the pod changes; otherwise only each minute.
+        let touch =
+            json!({ "metadata": { "annotations": { REVISION: self.revision().to_string() } } });
+        let pod = self.spec.pod_name();
+        let close = async { if port.is_none() { self.close_jupyter().await } else { Ok(()) } };
+        try_join!(self.cluster.patch(self.all(Kind::POD), &pod, &touch), close)?;
+        Ok(port)
+    }
+
+    /// Deletes Jupyter's Service, if an earlier revision made it.
+    async fn close_jupyter(&self) -> Result<()> {
+        let (services, name) = (self.all(Kind::SERVICE), Door::Jupyter.service_name(self.spec));
+        let Some(service) = self.cluster.get(services, &name).await? else { return Ok(()) };
+        let metadata = &service["metadata"];
+        let ours = metadata["ownerReferences"][0]["uid"] == self.owner["uid"];
+        match metadata["uid"].as_str() {
+            Some(uid) if ours && revision_of(&service) < self.revision() => {
+                self.cluster.delete(services, &name, uid, None).await
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+async fn fetch(cluster: &dyn Cluster, from: Collection<'_>, name: &str) -> Result<Value> {
+    let gone = || Fault::Passing(format!("{}/{name} is gone", from.kind.plural));
+    cluster.get(from, name).await?.ok_or_else(gone)
+}
+
+fn reference_to(kind: &str, object: &Value) -> Value {
+    let metadata = &object["metadata"];
+    json!({ "apiVersion": "v1", "kind": kind, "name": metadata["name"], "uid": metadata["uid"] })
+}
+
+fn unless_changed(object: &Value, mut patch: Value) -> Value {
+    patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
+    patch
+}
+
+fn revision_of(object: &Value) -> u32 {
+    let text = object["metadata"]["annotations"][REVISION].as_str();
+    text.and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+fn is_leaving(object: &Value) -> bool {
+    !object["metadata"]["deletionTimestamp"].is_null()
+}
+
+fn in_the_way(object: &Value) -> Fault {
+    let name = object["metadata"]["name"].as_str().unwrap_or_default();
+    Fault::Passing(format!("{name} is left from an earlier box, and has yet to go"))
+}
+
+/// An object that vanished or changed under us is for the next pass to look at.
+fn races_pass(fault: Fault) -> Fault {
+    match fault {
+        Fault::Conflict(text) | Fault::Missing(text) => Fault::Passing(text),
+        fault => fault,
+    }
+}

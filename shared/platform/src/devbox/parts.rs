@@ -1,0 +1,122 @@
+//! What a pod owns besides its Secret: Services, ResourceClaims and its group's objects.
+
+use std::ops::RangeInclusive;
+
+use gpuslice_core::id::ReservationId;
+use serde_json::{Value, json};
+use ssh_key::private::Ed25519Keypair;
+use ssh_key::{LineEnding, PrivateKey};
+
+use super::{JUPYTER_PORT, MASTER_PORT, MULTINODE_LABEL, SSH_PORT, Spec};
+use crate::ports::{Fault, Kind, Result};
+
+/// Where a group's boxes get their ephemeral ports: above the range of every other box. EKS gives
+/// all pods named `gpu-dev-*` the union of their policies, so what is opened to a group is opened
+/// on every box.
+pub const PEER_PORTS: RangeInclusive<u16> = 61000..=65535;
+
+/// An object that still lacks its labels and owner.
+pub struct Part {
+    pub kind: Kind,
+    pub object: Value,
+}
+
+impl Part {
+    pub fn new(kind: Kind, kind_name: &str, name: String, mut object: Value) -> Self {
+        object["apiVersion"] = kind.api_version.into();
+        object["kind"] = kind_name.into();
+        object["metadata"]["name"] = name.into();
+        Self { kind, object }
+    }
+}
+
+/// A way into the box from outside the cluster.
+#[derive(Clone, Copy)]
+pub enum Door {
+    Ssh,
+    Jupyter,
+}
+
+impl Door {
+    fn name_and_port(self) -> (&'static str, u16) {
+        match self {
+            Self::Ssh => ("ssh", SSH_PORT),
+            Self::Jupyter => ("jupyter", JUPYTER_PORT),
+        }
+    }
+
+    pub fn service_name(self, spec: Spec<'_>) -> String {
+        format!("{}-{}", spec.id().pod_name(), self.name_and_port().0)
+    }
+
+    pub fn service(self, spec: Spec<'_>) -> Part {
+        let (name, port) = self.name_and_port();
+        let mut service = service(spec, self.service_name(spec), name, port);
+        service.object["spec"]["type"] = "NodePort".into();
+        // Users come in through the box's own node, and sshd's log shows who they are.
+        service.object["spec"]["externalTrafficPolicy"] = "Local".into();
+        service
+    }
+}
+
+/// EKS's policy engine needs a Service's port to equal the container's.
+fn service(spec: Spec<'_>, name: String, port_name: &str, port: u16) -> Part {
+    let object = json!({ "spec": {
+        "selector": spec.labels(),
+        "ports": [{ "name": port_name, "port": port, "targetPort": port }],
+        // The route is then in place when the row turns active, a slow probe locks nobody out,
+        // and the members of a group can find each other before they are ready.
+        "publishNotReadyAddresses": true,
+    }});
+    Part::new(Kind::SERVICE, "Service", name, object)
+}
+
+pub fn headless_name(id: &ReservationId) -> String {
+    format!("{}-headless", id.pod_name())
+}
+
+pub fn claim_name(spec: Spec<'_>, index: usize) -> String {
+    format!("{}-gpus-{index}", spec.secret_name())
+}
+
+pub fn claims(spec: Spec<'_>, claim_specs: Vec<Value>) -> impl Iterator<Item = Part> {
+    claim_specs.into_iter().enumerate().map(move |(index, claim)| {
+        let object = json!({ "spec": claim });
+        Part::new(Kind::RESOURCE_CLAIM, "ResourceClaim", claim_name(spec, index), object)
+    })
+}
+
+/// A member's own name in DNS and, from rank 0, what the whole group shares.
+pub fn of_group(spec: Spec<'_>) -> Result<Vec<Part>> {
+    let Some(name) = spec.group_name() else { return Ok(Vec::new()) };
+    let mut headless = service(spec, headless_name(spec.id()), "master", MASTER_PORT);
+    headless.object["spec"]["clusterIP"] = "None".into();
+    if spec.rank() != Some(0) {
+        return Ok(vec![headless]);
+    }
+    let members = json!({ "matchLabels": { MULTINODE_LABEL: spec.id() } });
+    let range = |protocol| json!({ "protocol": protocol, "port": PEER_PORTS.start(), "endPort": PEER_PORTS.end() });
+    let ports = json!([{ "protocol": "TCP", "port": MASTER_PORT }, range("TCP"), range("UDP")]);
+    let policy = json!({ "spec": {
+        "podSelector": members,
+        "policyTypes": ["Ingress", "Egress"],
+        "ingress": [{ "from": [{ "podSelector": members }], "ports": ports }],
+        "egress": [{ "to": [{ "podSelector": members }] }],
+    }});
+    let key = new_key().map_err(|error| Fault::Passing(format!("no group key: {error}")))?;
+    Ok(vec![
+        headless,
+        Part::new(Kind::NETWORK_POLICY, "NetworkPolicy", name.clone(), policy),
+        Part::new(Kind::SECRET, "Secret", name, json!({ "stringData": key })),
+    ])
+}
+
+fn new_key() -> anyhow::Result<Value> {
+    let mut seed = [0; 32];
+    getrandom::fill(&mut seed)?;
+    let key = PrivateKey::from(Ed25519Keypair::from_seed(&seed));
+    Ok(json!({
+        "key": key.to_openssh(LineEnding::LF)?.as_str(),
+        "key.pub": key.public_key().to_openssh()? + "\n",
+    }))
+}

@@ -1,0 +1,31 @@
+# shellcheck shell=busybox disable=SC2034
+# Paths and helpers of the box's scripts. They run on the toolkit alone, in any image.
+
+# The box's Secret: these scripts, and files that change while it runs.
+BOX=/etc/gpuslice/box
+# The Secret that a multinode group shares.
+GROUP=/etc/gpuslice/group
+# Outlives a restart of the container.
+STATE=/run/gpuslice
+TOOLS=/opt/gpuslice/bin
+DEV_ID=1081
+DEV_HOME=/home/dev
+
+# Replaces a file with standard input, so that no reader sees half of it.
+replace() {
+    cat >"$1.new" && mv -f "$1.new" "$1"
+}
+
+# Becomes a command run as dev, with the environment of an SSH session.
+exec_as_dev() {
+    exec "$TOOLS/env" -i HOME=$DEV_HOME USER=dev LOGNAME=dev \
+        "$TOOLS/setpriv" --reuid=$DEV_ID --regid=$DEV_ID --init-groups \
+        "$BOX/login.sh" -c 'exec "$@"' dev "$@"
+}
+
+# The end of the reservation, for people. It is not known until the box is active.
+end_time() {
+    local expires
+    read -r expires <"$BOX/expires"
+    [ -n "$expires" ] && "$TOOLS/date" -u -d "@$expires" '+%Y-%m-%d %H:%M UTC'
+}

@@ -1,0 +1,113 @@
+# shellcheck shell=busybox
+# What start.sh does every second. When nothing has changed, none of it starts a process.
+
+WARNING_MINUTES='30 15 5'
+JUPYTER_RETRY_SECONDS=5
+
+sshd_pid=''
+jupyter_pid=''
+jupyter_port=''
+jupyter_not_before=0
+# Not empty, so that the first round clears what an earlier box left on the disk.
+warned=unknown
+
+keep_sshd() {
+    ! kill -0 "$sshd_pid" 2>/dev/null || return
+    local ports port
+    read -r ports <"$BOX/ssh_ports"
+    set --
+    for port in $ports; do set -- "$@" -p "$port"; done
+    env -i "$TOOLS/sshd" -D -e -f "$BOX/sshd_config" "$@" &
+    sshd_pid=$!
+}
+
+find_peers() {
+    [ -n "$MULTINODE_HOSTS" ] || return
+    if [ "$GROUP/key" -nt "$STATE/group_key" ] || [ ! -f "$STATE/group_key" ]; then
+        install -m 600 -o $DEV_ID "$GROUP/key" "$STATE/group_key"
+    fi
+    [ ! -f "$STATE/peers" ] || return
+
+    local host address addresses='' port slots=$((GPU_DEV_GPU_COUNT > 0 ? GPU_DEV_GPU_COUNT : 1))
+    for host in ${MULTINODE_HOSTS//,/ }; do
+        address=$(getent ahosts "$host" | awk '{ print $1; exit }')
+        [ -n "$address" ] || return
+        addresses=${addresses:+$addresses,}$address
+    done
+    read -r port <"$BOX/peer_port"
+    replace "$STATE/ssh_config" <<EOF
+Host ${MULTINODE_HOSTS//,/ } ${addresses//,/ }
+    User dev
+    Port $port
+    IdentityFile $STATE/group_key
+    StrictHostKeyChecking no
+    UserKnownHostsFile /dev/null
+    LogLevel ERROR
+EOF
+    for address in ${addresses//,/ }; do echo "$address slots=$slots"; done | give_dev hostfile
+    echo "export MULTINODE_IPS=$addresses MASTER_IP=${addresses%%,*}" | replace "$STATE/peers"
+}
+
+# Writes standard input to a file in the home directory.
+give_dev() {
+    replace "$DEV_HOME/$1" && chown $DEV_ID:$DEV_ID "$DEV_HOME/$1"
+}
+
+follow_end_time() {
+    local expires minutes due='' text terminal
+    read -r expires <"$BOX/expires"
+    for minutes in $WARNING_MINUTES; do
+        if [ -n "$expires" ] && [ $((expires - EPOCHSECONDS)) -le $((minutes * 60)) ]; then
+            due=$minutes
+        fi
+    done
+    [ "$warned" != "${due:+$due $expires}" ] || return
+
+    rm -f $DEV_HOME/WARN_EXPIRES_IN_*MIN.txt "$STATE/warning"
+    if [ -n "$due" ]; then
+        text="This box ends within $due minutes, at $(end_time)."
+        text="$text To keep it: gpu-dev edit ${GPU_DEV_RESERVATION_ID:0:8} --extend 1"
+        echo "$text" | replace "$STATE/warning"
+        echo "$text" | give_dev "WARN_EXPIRES_IN_${due}MIN.txt"
+    elif [ "$warned" != unknown ]; then
+        text="Extended: this box now ends at $(end_time)."
+    fi
+    warned=${due:+$due $expires}
+    [ -n "$text" ] || return
+    for terminal in /dev/pts/[0-9]*; do
+        # In the background, since a stalled terminal blocks its writer.
+        [ ! -c "$terminal" ] || printf '\r\n\a*** %s\r\n' "$text" >"$terminal" &
+    done
+}
+
+follow_jupyter() {
+    local port
+    read -r port _ <"$BOX/jupyter"
+    if [ "$port" != "$jupyter_port" ]; then
+        # Whoever had the old token loses it.
+        rm -f "$STATE/jupyter_token"
+        [ -z "$jupyter_pid" ] || stop_jupyter "$jupyter_pid" &
+        jupyter_pid='' jupyter_port=$port
+    fi
+    [ -n "$port" ] && [ "$EPOCHSECONDS" -ge $jupyter_not_before ] || return
+    ! kill -0 "$jupyter_pid" 2>/dev/null || return
+
+    if [ ! -s "$STATE/jupyter_token" ]; then
+        head -c 24 /dev/urandom | xxd -p |
+            install -m 600 -o $DEV_ID /dev/stdin "$STATE/jupyter_token"
+    fi
+    local token
+    read -r token <"$STATE/jupyter_token"
+    [ ${#token} = 48 ] || return
+    # On the command line, the token outranks any configuration that would turn it off. Jupyter
+    # prints it, so its log stays in the box.
+    (cd /workspace && exec_as_dev "$BOX/login.sh" -lc 'exec "$@"' dev \
+        jupyter-lab --no-browser --ip=0.0.0.0 --port="$port" --ServerApp.port_retries=0 \
+        --IdentityProvider.token="$token" --ServerApp.token="$token") \
+        </dev/null >"$STATE/jupyter.log" 2>&1 &
+    jupyter_pid=$! jupyter_not_before=$((EPOCHSECONDS + JUPYTER_RETRY_SECONDS))
+}
+
+stop_jupyter() {
+    kill "$1" && sleep 10 && kill -KILL "$1"
+} 2>/dev/null

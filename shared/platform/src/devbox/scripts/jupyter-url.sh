@@ -1,0 +1,26 @@
+#!/opt/gpuslice/bin/sh
+# shellcheck shell=busybox
+# gpu-dev-jupyter-url: prints Jupyter's address with its token, once Jupyter answers.
+# shellcheck source=common.sh
+. /etc/gpuslice/box/common.sh
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+# The row says that Jupyter is on a moment before the box hears of it.
+for second in $("$TOOLS/seq" 90); do
+    read -r port url <"$BOX/jupyter"
+    if [ -z "$port" ]; then
+        [ "$second" -lt 10 ] ||
+            fail "Jupyter is off. Run: gpu-dev edit ${GPU_DEV_RESERVATION_ID:0:8} --enable-jupyter"
+    elif ! "$BOX/login.sh" -lc 'command -v jupyter-lab' >/dev/null; then
+        fail "This image has no jupyter-lab. Run 'sudo pip install jupyterlab'; it then starts."
+    elif [ -s "$STATE/jupyter_token" ] && "$TOOLS/nc" 127.0.0.1 "$port" -e "$TOOLS/true" 2>/dev/null; then
+        echo "$url/lab?token=$("$TOOLS/cat" "$STATE/jupyter_token")"
+        exit 0
+    fi
+    "$TOOLS/sleep" 1
+done
+fail "Jupyter does not answer. Its log is $STATE/jupyter.log."

@@ -1,0 +1,22 @@
+#!/opt/gpuslice/bin/sh
+# shellcheck shell=busybox
+# The login shell of dev: gives a session the container's environment, then becomes a real shell.
+# shellcheck source=common.sh
+. /etc/gpuslice/box/common.sh
+# shellcheck source=/dev/null
+. "$STATE/environment"
+
+for SHELL in "$GPU_DEV_SHELL" /bin/bash /usr/bin/bash /bin/sh "$TOOLS/sh"; do
+    [ ! -x "$SHELL" ] || break
+done
+export SHELL
+# bash reads ~/.bashrc for a remote command only if no other shell came first.
+unset SHLVL
+[ $# = 0 ] || exec "$SHELL" "$@"
+
+if [ -t 1 ]; then
+    "$TOOLS/cat" "$BOX/message"
+    if ends=$(end_time); then echo "It ends at $ends."; fi
+    echo
+fi
+exec "$SHELL" -l

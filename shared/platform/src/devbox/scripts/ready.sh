@@ -1,0 +1,11 @@
+#!/opt/gpuslice/bin/sh
+# shellcheck shell=busybox
+# The pod's probes. `ready.sh first` makes a real handshake; later ones spare sshd's log.
+# shellcheck source=common.sh
+. /etc/gpuslice/box/common.sh
+
+read -r pid <"$STATE/sshd.pid" && kill -0 "$pid" || exit 1
+[ "$1" = first ] || exit 0
+[ -z "$MULTINODE_HOSTS" ] || [ -f "$STATE/peers" ] || exit 1
+read -r port _ <"$BOX/ssh_ports"
+[ -n "$("$TOOLS/env" -i "$TOOLS/ssh-keyscan" -t ed25519 -p "$port" 127.0.0.1)" ]

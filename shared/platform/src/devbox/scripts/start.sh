@@ -1,0 +1,50 @@
+#!/opt/gpuslice/bin/sh
+# shellcheck shell=busybox
+# Turns any image into a dev box, and keeps it as its Secret says.
+#
+#   start.sh          as the container's command
+#   start.sh beside   as a hook, beside the image's own entry point; it returns at once
+# shellcheck source=common.sh
+. /etc/gpuslice/box/common.sh
+
+if [ "$1" = beside ]; then
+    "$TOOLS/setsid" "$0" guest </dev/null >>"$STATE/box.log" 2>&1 &
+    exit 0
+fi
+
+# shellcheck source=prepare.sh
+. "$BOX/prepare.sh"
+# shellcheck source=follow.sh
+. "$BOX/follow.sh"
+
+# Users' programs get the signal too, and the grace period if they need it.
+stop() {
+    kill -TERM -1 2>/dev/null
+    while kill -0 -1 2>/dev/null; do sleep 0.1; done
+    exit 0
+}
+
+if [ "$1" != guest ]; then
+    trap stop TERM INT
+    # After a kill for lack of memory, what is left here would still count against the limit.
+    "$TOOLS/find" /dev/shm -mindepth 1 -delete
+fi
+
+umask 022
+save_environment
+PATH=$TOOLS
+add_account
+allow_sudo
+hook_shells
+prepare_home
+prepare_ssh
+run_startup_script
+
+while :; do
+    keep_sshd
+    find_peers
+    follow_end_time
+    follow_jupyter
+    sleep 1 &
+    wait $!
+done
