@@ -17,6 +17,8 @@ pub struct Request {
     pub name: Option<String>,
     /// By SQS's clock, not the client's.
     pub arrived: Timestamp,
+    /// By our clock. Waits are counted from here, and it orders requests that arrived together.
+    pub recorded: Timestamp,
     pub ask: Ask,
     pub group: Option<Membership>,
     pub options: Options,
@@ -40,6 +42,7 @@ pub struct Options {
     pub jupyter: bool,
     pub git_ref: Option<String>,
     pub fast_cache: bool,
+    pub spot: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +82,9 @@ pub struct Reservation {
     pub edits_seen: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notices: Vec<Notice>,
+    /// Lines in its row's history, which must not outgrow the row.
+    #[serde(default)]
+    pub history_lines: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,6 +130,8 @@ pub struct Starting {
     /// Set once the pod and all that it needs exist.
     pub ports: Option<Ports>,
     pub progress: String,
+    /// Since when the scheduler has refused it, or its container has failed to start.
+    pub troubled_since: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -136,8 +144,8 @@ pub struct Running {
     pub expires: Timestamp,
     /// The last warning given, in minutes before the end.
     pub warned: Option<u32>,
-    /// Why the box does not answer, and since when.
-    pub trouble: Option<(String, Timestamp)>,
+    /// Why the box does not answer, or is about to stop.
+    pub trouble: Option<String>,
     pub oom: Option<Oom>,
 }
 
@@ -171,6 +179,9 @@ pub struct Ending {
     pub outcome: Outcome,
     pub reason: String,
     pub at: Timestamp,
+    /// What a box that failed to start had printed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logs: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,8 +206,7 @@ pub struct Notice {
 pub enum Topic {
     Extension,
     AddUser,
-    Jupyter,
-    Cancel,
+    Other,
 }
 
 impl Reservation {
@@ -210,6 +220,7 @@ impl Reservation {
             shunned: Vec::new(),
             edits_seen: Vec::new(),
             notices: Vec::new(),
+            history_lines: 0,
             request,
         }
     }
@@ -237,5 +248,19 @@ impl State {
             Self::Ended(ending) => Some(ending),
             Self::Queued(_) | Self::Preparing(_) | Self::Active(_) => None,
         }
+    }
+}
+
+impl Ending {
+    pub fn new(outcome: Outcome, reason: impl Into<String>, at: Timestamp) -> Self {
+        Self { outcome, reason: reason.into(), at, logs: None }
+    }
+
+    pub fn failed(reason: impl Into<String>, at: Timestamp) -> Self {
+        Self::new(Outcome::Failed, reason, at)
+    }
+
+    pub fn cancelled(at: Timestamp) -> Self {
+        Self::new(Outcome::Cancelled, "Cancelled at its owner's request.", at)
     }
 }

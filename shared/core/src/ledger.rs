@@ -1,0 +1,136 @@
+//! All that is live in one pool: requests, claims and fenced nodes.
+//!
+//! This is the value. It is stored under a version, and a changed copy commits only if that version
+//! is still current.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::ReservationId;
+use crate::plan::{Allowances, Fence, Memory, Standing};
+use crate::reservation::{Request, Reservation};
+use crate::reslice::Slicing;
+use crate::time::Timestamp;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ledger {
+    pub reservations: BTreeMap<ReservationId, Reservation>,
+    pub nodes: BTreeMap<String, NodeRecord>,
+    pub agenda: Agenda,
+}
+
+/// What concerns the pool as a whole.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Agenda {
+    /// When the pool must next be planned. It is stored, so that a crash cannot lose the need.
+    pub review_at: Option<Timestamp>,
+    pub memory: Memory,
+    /// What waiters are told of machines being launched for them.
+    pub supply: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeRecord {
+    pub slicing: Slicing,
+    /// Kept only for nodes of groups that scale.
+    pub idle_since: Option<Timestamp>,
+    /// Since when it has been fenced, to be taken out of its group or by a spot interruption.
+    pub retiring: Option<Retiring>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Retiring {
+    Idle(Timestamp),
+    Interrupted(Timestamp),
+}
+
+impl Ledger {
+    /// What starts and ends together: a reservation alone, or a multinode group in order of rank.
+    /// The units come in order of arrival.
+    pub fn units(&self) -> Vec<Vec<&Reservation>> {
+        let mut units = Vec::new();
+        let mut groups: BTreeMap<&ReservationId, Vec<&Reservation>> = BTreeMap::new();
+        for reservation in self.reservations.values() {
+            match &reservation.request.group {
+                Some(group) => groups.entry(&group.id).or_default().push(reservation),
+                None => units.push(vec![reservation]),
+            }
+        }
+        units.extend(groups.into_values().map(by_rank));
+        units.sort_by_cached_key(|unit| place_of(unit));
+        units
+    }
+
+    /// The unit that this reservation is part of; empty if it is not in the ledger.
+    pub fn unit_of(&self, id: &ReservationId) -> Vec<ReservationId> {
+        match self.reservations.get(id).map(|reservation| &reservation.request.group) {
+            None => Vec::new(),
+            Some(None) => vec![id.clone()],
+            Some(Some(group)) => ids_of(&self.members(&group.id)),
+        }
+    }
+
+    pub fn members(&self, group: &ReservationId) -> Vec<&Reservation> {
+        let is_member = |member: &&Reservation| {
+            member.request.group.as_ref().is_some_and(|its| its.id == *group)
+        };
+        by_rank(self.reservations.values().filter(is_member).collect())
+    }
+
+    /// Whether this reservation holds devices on this node.
+    pub fn is_claimed(&self, id: &ReservationId, node: &str) -> bool {
+        let placement =
+            self.reservations.get(id).and_then(|reservation| reservation.state.placement());
+        placement.is_some_and(|placement| placement.node == node)
+    }
+
+    pub fn has_claim_on(&self, node: &str) -> bool {
+        self.reservations
+            .values()
+            .filter_map(|reservation| reservation.state.placement())
+            .any(|held| held.node == node)
+    }
+
+    pub fn standing(&self, allowances: Allowances, now: Timestamp) -> BTreeMap<String, Standing> {
+        let standing = |record: &NodeRecord| {
+            let slicing = record.slicing.standing(allowances, now);
+            Standing { fence: record.retiring.map(|_| Fence::Closed).or(slicing.fence), ..slicing }
+        };
+        self.nodes.iter().map(|(name, record)| (name.clone(), standing(record))).collect()
+    }
+
+    /// Makes the next pass plan the pool.
+    pub fn request_review(&mut self) {
+        self.agenda.review_at = Some(Timestamp::default());
+    }
+}
+
+/// Sorts units in order of arrival.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place<'a> {
+    pub arrived: Timestamp,
+    pub recorded: Timestamp,
+    id: &'a ReservationId,
+}
+
+/// A group has the place of its first part to come.
+pub fn place_of<'a>(unit: &[&'a Reservation]) -> Place<'a> {
+    let place = |member: &&'a Reservation| {
+        let Request { arrived, recorded, id, .. } = &member.request;
+        Place { arrived: *arrived, recorded: *recorded, id }
+    };
+    unit.iter().map(place).min().expect("a unit has a member")
+}
+
+pub fn ids_of(unit: &[&Reservation]) -> Vec<ReservationId> {
+    unit.iter().map(|member| member.id().clone()).collect()
+}
+
+fn by_rank(mut members: Vec<&Reservation>) -> Vec<&Reservation> {
+    members.sort_by_key(|member| member.request.group.as_ref().map(|group| group.rank));
+    members
+}

@@ -1,0 +1,131 @@
+//! Moves the reservations of a [`Ledger`] from state to state.
+//!
+//! Four things move them: what users ask ([`edits`]), what the cluster shows ([`sightings`]), the
+//! time ([`deadlines`]) and the plan ([`schedule`]). Whatever ends one member of a group ends all,
+//! and nothing leads out of an ending.
+
+pub mod deadlines;
+pub mod edits;
+pub mod schedule;
+pub mod sightings;
+
+use std::time::Duration;
+
+use crate::id::ReservationId;
+use crate::ledger::Ledger;
+use crate::plan::Allowances;
+use crate::reservation::{Ending, Notice, Outcome, Reservation, State, Topic};
+use crate::time::Timestamp;
+
+/// Clients look for an answer every three seconds.
+const NOTICE_LIFE: Duration = Duration::from_secs(7);
+
+/// How long each kind of wait may last.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub allowances: Allowances,
+    pub incomplete_group: Duration,
+    pub queued: Duration,
+    pub preparing: Duration,
+    pub unschedulable: Duration,
+    pub failing_start: Duration,
+    pub node_loss: Duration,
+}
+
+/// What has to be done in the cluster for a reservation. It follows from the state alone, so any
+/// pass finishes what a crashed one began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chore {
+    Provision,
+    Update,
+    Remove,
+}
+
+impl Reservation {
+    pub fn chore(&self) -> Option<Chore> {
+        match &self.state {
+            State::Preparing(starting) if starting.ports.is_none() => Some(Chore::Provision),
+            State::Active(_) if self.wanted.revision > self.applied.revision => Some(Chore::Update),
+            State::Releasing { .. } => Some(Chore::Remove),
+            _ => None,
+        }
+    }
+
+    /// Whether it waits for its pod to come up or to go.
+    pub fn is_in_flight(&self) -> bool {
+        matches!(self.state, State::Preparing(_) | State::Releasing { .. })
+    }
+
+    /// Whether it has a place in the queue.
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.state, State::Queued(_) | State::Releasing { ending: None, .. })
+    }
+
+    /// When its devices should be free again.
+    pub fn claimed_until(&self, allowances: Allowances, now: Timestamp) -> Option<Timestamp> {
+        let end = match &self.state {
+            State::Preparing(starting) => {
+                now.max(starting.since + allowances.startup) + self.duration
+            }
+            State::Active(running) => running.expires,
+            State::Releasing { since, .. } => *since,
+            State::Queued(_) | State::Ended(_) => return None,
+        };
+        Some(end + allowances.grace)
+    }
+
+    fn notify(&mut self, topic: Topic, text: String, now: Timestamp) {
+        self.withdraw(topic);
+        self.notices.push(Notice { topic, text, until: now + NOTICE_LIFE });
+    }
+
+    fn withdraw(&mut self, topic: Topic) {
+        self.notices.retain(|notice| notice.topic != topic);
+    }
+
+    /// Lets go of its devices, for good or to queue again. A first ending is never replaced.
+    fn release(&mut self, ending: Option<Ending>, now: Timestamp) {
+        if self.state.ending().is_some() {
+            return;
+        }
+        self.notices.clear();
+        match (&mut self.state, ending) {
+            (State::Releasing { ending: pending, .. }, ending) => *pending = ending,
+            (state, ending) => match (state.placement().cloned(), ending) {
+                (Some(placement), ending) => {
+                    *state = State::Releasing { placement, since: now, ending }
+                }
+                (None, Some(ending)) => *state = State::Ended(ending),
+                (None, None) => {}
+            },
+        }
+    }
+}
+
+impl Ledger {
+    /// Ends the reservation and the rest of its group.
+    pub fn end(&mut self, id: &ReservationId, ending: Ending) {
+        if self.reservations.get(id).is_none_or(|reservation| reservation.state.ending().is_some())
+        {
+            return;
+        }
+        let reason = match ending.outcome {
+            Outcome::Failed => {
+                format!("Part {} of its group failed: {}", id.short(), ending.reason)
+            }
+            Outcome::Expired | Outcome::Cancelled => ending.reason.clone(),
+        };
+        let shared = Ending::new(ending.outcome, reason, ending.at);
+        self.change_unit(id, |member| {
+            let its_ending = if member.id() == id { &ending } else { &shared };
+            member.release(Some(its_ending.clone()), ending.at);
+        });
+        self.request_review();
+    }
+
+    fn change_unit(&mut self, id: &ReservationId, mut change: impl FnMut(&mut Reservation)) {
+        for member in self.unit_of(id) {
+            self.reservations.entry(member).and_modify(&mut change);
+        }
+    }
+}
