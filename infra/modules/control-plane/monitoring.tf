@@ -1,0 +1,115 @@
+locals {
+  # An alarm watches the sum of its metrics.
+  alarms = merge(
+    {
+      stale-availability = {
+        description = "Availability has not been refreshed for five minutes. Run `gpuslice doctor`."
+        metrics     = [{ namespace = "gpuslice", name = "AvailabilityRefreshed", stat = "Sum", dimensions = { Prefix = var.prefix } }]
+        comparison  = "LessThanThreshold"
+        missing     = "breaching"
+      }
+      stuck-nodes = {
+        description = "A node is stuck between two MIG layouts. `gpuslice fleet` says which, and why."
+        metrics     = [{ namespace = "gpuslice", name = "StuckNodes", stat = "Maximum", dimensions = { Prefix = var.prefix } }]
+      }
+    },
+    {
+      for key, name in local.function_names : "${key}-errors" => {
+        description = "${name} has failed in two periods in a row. Read the log group /aws/lambda/${name}."
+        metrics     = [{ namespace = "AWS/Lambda", name = "Errors", stat = "Sum", dimensions = { FunctionName = name } }]
+        periods     = 2
+      }
+    },
+    {
+      # The sweep hides dead letters while it reads them, so the hidden ones count too.
+      for key in local.dead_letter_queues : key => {
+        description = "${var.prefix}-${key} holds messages that kept failing. Run `gpuslice doctor`."
+        metrics = [
+          for name in ["ApproximateNumberOfMessagesVisible", "ApproximateNumberOfMessagesNotVisible"] :
+          { namespace = "AWS/SQS", name = name, stat = "Maximum", dimensions = { QueueName = "${var.prefix}-${key}" } }
+        ]
+      }
+    },
+  )
+
+  charts = concat(
+    [
+      for metric in ["Available", "Queued", "Total"] : {
+        title = "${metric}, by SKU"
+        metrics = [[{
+          expression = "SEARCH('{gpuslice,Prefix,Sku} Prefix=\"${var.prefix}\" MetricName=\"${metric}\"', 'Average', 60)"
+          label      = "$${PROP('Dim.Sku')}"
+        }]]
+      }
+    ],
+    [
+      for metric, stat in { Duration = "p95", Errors = "Sum", Invocations = "Sum", Throttles = "Sum" } : {
+        title                        = "${metric} (${stat})"
+        stat                         = stat
+        metrics                      = [for name in local.function_names : ["AWS/Lambda", metric, "FunctionName", name]]
+      }
+    ],
+    [{
+      title   = "Age of the oldest message, in seconds"
+      stat    = "Maximum"
+      metrics = [for key in local.all_queues : ["AWS/SQS", "ApproximateAgeOfOldestMessage", "QueueName", "${var.prefix}-${key}"]]
+    }],
+  )
+}
+
+resource "aws_sns_topic" "alarms" {
+  name = "${var.function_prefix}-alarms"
+}
+
+resource "aws_sns_topic_subscription" "email" {
+  for_each = var.alarm_emails
+
+  topic_arn = aws_sns_topic.alarms.arn
+  protocol  = "email"
+  endpoint  = each.value
+}
+
+resource "aws_cloudwatch_metric_alarm" "this" {
+  for_each = local.alarms
+
+  alarm_name          = "${var.function_prefix}-${each.key}"
+  alarm_description   = each.value.description
+  comparison_operator = try(each.value.comparison, "GreaterThanOrEqualToThreshold")
+  threshold           = 1
+  evaluation_periods  = try(each.value.periods, 1)
+  treat_missing_data  = try(each.value.missing, "notBreaching")
+  actions_enabled     = !var.paused
+  alarm_actions       = [aws_sns_topic.alarms.arn]
+  ok_actions          = [aws_sns_topic.alarms.arn]
+
+  metric_query {
+    id          = "total"
+    expression  = join(" + ", [for index, _ in each.value.metrics : "m${index}"])
+    return_data = true
+  }
+
+  dynamic "metric_query" {
+    for_each = each.value.metrics
+    content {
+      id = "m${metric_query.key}"
+
+      metric {
+        namespace   = metric_query.value.namespace
+        metric_name = metric_query.value.name
+        dimensions  = metric_query.value.dimensions
+        stat        = metric_query.value.stat
+        period      = 300
+      }
+    }
+  }
+}
+
+resource "aws_cloudwatch_dashboard" "this" {
+  dashboard_name = var.function_prefix
+  dashboard_body = jsonencode({
+    widgets = concat(
+      [{ type = "alarm", width = 24, height = 3, properties = { title = "Alarms", alarms = [for alarm in aws_cloudwatch_metric_alarm.this : alarm.arn] } }],
+      [for chart in local.charts : { type = "metric", width = 12, height = 6, properties = merge(chart, { region = local.region, period = 60 }) }],
+    )
+  })
+}

@@ -1,0 +1,156 @@
+# Who may do what in AWS: each function, users and operators.
+
+locals {
+  all_tables = keys(local.tables)
+  all_queues = keys(local.queue_arns)
+
+  grants = {
+    availability-updater = {
+      read  = ["ledger", "gpu-availability"]
+      write = ["gpu-availability"]
+    }
+    reservation-processor = {
+      read    = local.all_tables
+      write   = ["ledger", "reservations", "disks"]
+      send    = ["internal-queue", "reconciler-queue"]
+      publish = true
+      scale   = ["autoscaling:SetDesiredCapacity"]
+      files   = ["s3:PutObject"]
+    }
+    reservation-expiry = {
+      read    = local.all_tables
+      write   = ["ledger", "reservations", "disks"]
+      send    = ["internal-queue", "reconciler-queue"]
+      peek    = ["reservation-dlq"]
+      publish = true
+      scale   = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
+      files   = ["s3:PutObject"]
+    }
+    mig-reconciler = {
+      read    = ["ledger", "gpu-availability"]
+      write   = ["ledger"]
+      send    = ["internal-queue", "reconciler-queue"]
+      publish = true
+    }
+    user = {
+      read    = ["reservations", "disks", "gpu-availability"]
+      send    = [local.request_queue]
+      inspect = [local.request_queue]
+      files   = ["s3:GetObject"]
+    }
+    operator = {
+      read    = local.all_tables
+      write   = local.all_tables
+      send    = keys(local.triggers.queues)
+      inspect = local.all_queues
+      peek    = local.dead_letter_queues
+      publish = true
+      files   = ["s3:GetObject"]
+    }
+  }
+
+  # Every statement that a principal could have; one with no action or no resource is left out.
+  candidates = {
+    for who, grant in local.grants : who => {
+      ReadTables = {
+        Action   = ["dynamodb:GetItem", "dynamodb:Query", "dynamodb:Scan"]
+        Resource = flatten([for table in try(grant.read, []) : [local.table_arns[table], "${local.table_arns[table]}/index/*"]])
+      }
+      # A transaction has no action of its own: each of its items needs one of these.
+      WriteTables = {
+        Action   = ["dynamodb:PutItem", "dynamodb:UpdateItem", "dynamodb:DeleteItem", "dynamodb:ConditionCheckItem"]
+        Resource = [for table in try(grant.write, []) : local.table_arns[table]]
+      }
+      ConsumeQueues = {
+        Action   = ["sqs:ReceiveMessage", "sqs:DeleteMessage", "sqs:GetQueueAttributes"]
+        Resource = [for key, queue in local.triggers.queues : local.queue_arns[key] if queue.function == who]
+      }
+      SendMessages = {
+        Action   = ["sqs:SendMessage"]
+        Resource = [for queue in try(grant.send, []) : local.queue_arns[queue]]
+      }
+      InspectQueues = {
+        Action   = ["sqs:GetQueueUrl", "sqs:GetQueueAttributes"]
+        Resource = [for queue in try(grant.inspect, []) : local.queue_arns[queue]]
+      }
+      ReadDeadLetters = {
+        Action   = ["sqs:ReceiveMessage"]
+        Resource = [for queue in try(grant.peek, []) : local.queue_arns[queue]]
+      }
+      PublishEvents = {
+        Action    = try(grant.publish, false) ? ["events:PutEvents"] : []
+        Resource  = [format(local.arn, "events", "event-bus/default")]
+        Condition = { "ForAllValues:StringEquals" = { "events:source" = ["gpuslice"] } }
+      }
+      # Auto Scaling cannot limit these two to some groups.
+      DescribeGroups = {
+        Action   = who == "user" ? [] : ["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeScalingActivities"]
+        Resource = ["*"]
+      }
+      ScaleOptedInGroups = {
+        Action    = try(grant.scale, [])
+        Resource  = [format(local.arn, "autoscaling", "autoScalingGroup:*:autoScalingGroupName/${var.group_prefix}-*")]
+        Condition = { StringEquals = { "aws:ResourceTag/gpuslice/scaling" = "on-demand" } }
+      }
+      DiskListings = {
+        Action   = try(grant.files, [])
+        Resource = ["${local.bucket_arn}/*"]
+      }
+      WriteLogs = {
+        Action   = ["logs:CreateLogStream", "logs:PutLogEvents"]
+        Resource = try([format(local.arn, "logs", "log-group:/aws/lambda/${local.function_names[who]}:*")], [])
+      }
+      # Lambda needs these of a role in a VPC. The condition keeps them from the function's code.
+      KeepNetworkInterfacesFromCode = {
+        Effect    = "Deny"
+        Action    = local.in_vpc && can(local.functions[who]) ? ["ec2:*"] : []
+        Resource  = ["*"]
+        Condition = { ArnLike = { "lambda:SourceFunctionArn" = format(local.arn, "lambda", "function:*") } }
+      }
+    }
+  }
+
+  policies = {
+    for who, candidates in local.candidates : who => jsonencode({
+      Version = "2012-10-17"
+      Statement = [
+        for sid, statement in candidates : merge({ Sid = sid, Effect = "Allow" }, statement)
+        if length(statement.Action) > 0 && length(statement.Resource) > 0
+      ]
+    })
+  }
+
+  in_vpc = length(var.network.subnet_ids) > 0
+}
+
+resource "aws_iam_role" "function" {
+  for_each = local.function_names
+
+  name = each.value
+  assume_role_policy = jsonencode({
+    Version   = "2012-10-17"
+    Statement = [{ Effect = "Allow", Action = "sts:AssumeRole", Principal = { Service = "lambda.amazonaws.com" } }]
+  })
+}
+
+resource "aws_iam_role_policy" "function" {
+  for_each = local.functions
+
+  name   = "gpuslice"
+  role   = aws_iam_role.function[each.key].name
+  policy = local.policies[each.key]
+}
+
+resource "aws_iam_role_policy_attachment" "vpc" {
+  for_each = local.in_vpc ? local.function_names : {}
+
+  role       = aws_iam_role.function[each.key].name
+  policy_arn = "arn:${local.partition}:iam::aws:policy/service-role/AWSLambdaVPCAccessExecutionRole"
+}
+
+resource "aws_iam_policy" "people" {
+  for_each = toset(["user", "operator"])
+
+  name   = "${var.function_prefix}-${each.key}"
+  policy = local.policies[each.key]
+}

@@ -1,0 +1,60 @@
+locals {
+  security_group_ids = concat([aws_security_group.nodes.id], var.security_group_ids)
+
+  # Boxes are reached through NodePorts, or on fixed ports when they share the node's network.
+  ports = merge(
+    { node-ports = { from = 30000, to = 32767 } },
+    var.host_network ? { host-ssh = { from = 2222, to = 2222 } } : {},
+  )
+}
+
+module "role" {
+  source = "../node-role"
+  name   = "${var.name}-box-nodes"
+}
+
+resource "aws_iam_instance_profile" "nodes" {
+  name = "${var.name}-box-nodes"
+  role = module.role.name
+}
+
+resource "aws_eks_access_entry" "nodes" {
+  cluster_name  = var.cluster.name
+  principal_arn = module.role.arn
+  type          = "EC2_LINUX"
+}
+
+resource "aws_security_group" "nodes" {
+  name        = "${var.name}-box-nodes"
+  description = "Nodes that run dev boxes"
+  vpc_id      = var.cluster.vpc_id
+}
+
+resource "aws_vpc_security_group_ingress_rule" "users" {
+  for_each = merge([for name, ports in local.ports : { for cidr in var.ssh_cidrs : "${name} ${cidr}" => merge(ports, { cidr = cidr }) }]...)
+
+  security_group_id = aws_security_group.nodes.id
+  cidr_ipv4         = each.value.cidr
+  ip_protocol       = "tcp"
+  from_port         = each.value.from
+  to_port           = each.value.to
+}
+
+# EFA traffic has no IP address, so it passes only rules that name the group, in both directions.
+resource "aws_vpc_security_group_ingress_rule" "peers" {
+  security_group_id            = aws_security_group.nodes.id
+  referenced_security_group_id = aws_security_group.nodes.id
+  ip_protocol                  = "-1"
+}
+
+resource "aws_vpc_security_group_egress_rule" "peers" {
+  security_group_id            = aws_security_group.nodes.id
+  referenced_security_group_id = aws_security_group.nodes.id
+  ip_protocol                  = "-1"
+}
+
+resource "aws_vpc_security_group_egress_rule" "internet" {
+  security_group_id = aws_security_group.nodes.id
+  cidr_ipv4         = "0.0.0.0/0"
+  ip_protocol       = "-1"
+}
