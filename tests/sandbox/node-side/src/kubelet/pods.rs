@@ -1,0 +1,232 @@
+//! Reports bound pods as Running and Ready, and removes deleted ones.
+
+use std::collections::{HashMap, HashSet};
+use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{Container, Node, Pod, PodCondition, PodSpec};
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::runtime::controller::{Action, Config, Controller};
+use kube::runtime::reflector::{self, ObjectRef, Store};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
+
+use super::{LOOPBACK, Steering, now, retry};
+
+const FIRST_POD_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 128, 0, 1);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Creating,
+    PullFailing,
+    NotReady,
+    NodeLost,
+    Ready,
+}
+
+impl Stage {
+    /// The message of the pod's Ready condition, by which we know a status as our own.
+    fn message(self) -> Option<&'static str> {
+        match self {
+            Self::Creating => Some("sandbox: containers are being created"),
+            Self::PullFailing => Some("sandbox: the image cannot be pulled"),
+            Self::NotReady => Some("sandbox: the readiness probe fails"),
+            Self::NodeLost => Some("sandbox: the node is lost"),
+            Self::Ready => None,
+        }
+    }
+}
+
+struct Context {
+    client: Client,
+    nodes: Store<Node>,
+    /// When each pod (by UID, and whether it is being deleted) began to sit out a delay.
+    delayed_since: Mutex<HashMap<(Option<String>, bool), Instant>>,
+    next_address: AtomicU32,
+}
+
+pub async fn run(client: Client) -> anyhow::Result<()> {
+    let (nodes, writer) = reflector::store();
+    let (steered, steering_changes) = futures::channel::mpsc::unbounded();
+    let mut ever_steered = HashSet::new();
+    let follow_nodes = watcher(Api::<Node>::all(client.clone()), watcher::Config::default())
+        .default_backoff()
+        .reflect(writer)
+        .touched_objects()
+        .for_each(|node| {
+            if let Ok(node) = node {
+                if Steering(&node).is_set() {
+                    ever_steered.insert(node.name_any());
+                }
+                if ever_steered.contains(&node.name_any()) {
+                    steered.unbounded_send(()).ok();
+                }
+            }
+            async {}
+        });
+
+    let next_address = AtomicU32::new(FIRST_POD_ADDRESS.into());
+    let follow_pods = Controller::new(
+        Api::all(client.clone()),
+        watcher::Config::default().fields("spec.nodeName!="),
+    )
+    .with_config(Config::default().concurrency(16))
+    .reconcile_all_on(steering_changes)
+    .run(
+        reconcile,
+        retry,
+        Arc::new(Context { client, nodes, delayed_since: Mutex::default(), next_address }),
+    )
+    .for_each(|_| async {});
+    tokio::join!(follow_nodes, follow_pods);
+    Ok(())
+}
+
+fn node_name(pod: &Pod) -> &str {
+    pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default()
+}
+
+fn ready_condition(pod: &Pod) -> Option<&PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
+}
+
+async fn reconcile(pod: Arc<Pod>, context: Arc<Context>) -> kube::Result<Action> {
+    let pods = Api::<Pod>::namespaced(context.client.clone(), &pod.namespace().unwrap_or_default());
+    let deleted = pod.metadata.deletion_timestamp.is_some();
+    let Some(node) = context.nodes.get(&ObjectRef::new(node_name(&pod))) else {
+        if deleted {
+            remove(&pods, &pod).await?;
+        }
+        return Ok(Action::requeue(Duration::from_millis(500)));
+    };
+    let steering = Steering(&node);
+    if steering.has_real_kubelet() {
+        return Ok(Action::await_change());
+    }
+    let delay =
+        context.time_left(&pod, steering.delay(if deleted { "stop-delay" } else { "start-delay" }));
+    if deleted && !steering.is_lost() {
+        if delay.is_zero() {
+            remove(&pods, &pod).await?;
+        }
+    } else if let Some(status) = context.next_status(&pod, &node, delay) {
+        let patch =
+            json!({ "metadata": { "resourceVersion": pod.resource_version() }, "status": status });
+        pods.patch_status(&pod.name_any(), &PatchParams::default(), &Patch::Strategic(patch))
+            .await?;
+    }
+    Ok(if delay.is_zero() { Action::await_change() } else { Action::requeue(delay) })
+}
+
+async fn remove(pods: &Api<Pod>, pod: &Pod) -> kube::Result<()> {
+    // At zero, only finalizers are left to wait for.
+    if pod.metadata.deletion_grace_period_seconds != Some(0) {
+        let same_pod = Preconditions { uid: pod.uid(), resource_version: None };
+        pods.delete(
+            &pod.name_any(),
+            &DeleteParams::default().grace_period(0).preconditions(same_pod),
+        )
+        .await?;
+    }
+    Ok(())
+}
+
+impl Context {
+    fn time_left(&self, pod: &Pod, delay: Duration) -> Duration {
+        if delay.is_zero() {
+            return delay;
+        }
+        let mut delayed_since = self.delayed_since.lock().expect("nothing panics under this lock");
+        let key = (pod.uid(), pod.metadata.deletion_timestamp.is_some());
+        delay.saturating_sub(delayed_since.entry(key).or_insert_with(Instant::now).elapsed())
+    }
+
+    fn next_status(&self, pod: &Pod, node: &Node, start_delay: Duration) -> Option<Value> {
+        let (spec, status, steering) = (pod.spec.as_ref()?, pod.status.as_ref()?, Steering(node));
+        let ready = ready_condition(pod);
+        let is_at =
+            |stage: Stage| ready.is_some_and(|ready| ready.message.as_deref() == stage.message());
+        if steering.is_lost() {
+            let is_ready = ready.is_some_and(|ready| ready.status == "True");
+            return is_ready
+                .then(|| json!({ "conditions": [readiness("Ready", Stage::NodeLost)] }));
+        }
+        let stage = match (status.phase.as_deref()?, steering.get("pods")) {
+            ("Running", _) if is_at(Stage::NodeLost) => Stage::Ready,
+            ("Running", fault) if is_at(Stage::NotReady) && fault != Some("never-ready") => {
+                Stage::Ready
+            }
+            ("Pending", _) if !start_delay.is_zero() => Stage::Creating,
+            ("Pending", Some("image-pull-failure")) => Stage::PullFailing,
+            ("Pending", Some("never-ready")) => Stage::NotReady,
+            ("Pending", _) => Stage::Ready,
+            _ => return None,
+        };
+        if stage != Stage::Ready && is_at(stage) {
+            return None;
+        }
+        let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+        let host_ip = addresses
+            .find(|found| found.type_ == "InternalIP")
+            .map_or(LOOPBACK, |found| &found.address);
+        let mut next = status_at(stage, spec);
+        next["hostIP"] = json!(host_ip);
+        if stage != Stage::Creating && status.pod_ip.is_none() {
+            next["podIP"] = match spec.host_network {
+                Some(true) => json!(host_ip),
+                _ => json!(Ipv4Addr::from(self.next_address.fetch_add(1, Ordering::Relaxed))),
+            };
+        }
+        Some(next)
+    }
+}
+
+fn readiness(kind: &str, stage: Stage) -> Value {
+    let ready = stage == Stage::Ready;
+    json!({
+        "type": kind, "status": if ready { "True" } else { "False" }, "lastTransitionTime": now(),
+        "reason": (!ready).then_some("ContainersNotReady"), "message": stage.message(),
+    })
+}
+
+fn status_at(stage: Stage, spec: &PodSpec) -> Value {
+    let running = !matches!(stage, Stage::Creating | Stage::PullFailing);
+    let report = |container: &Container, state: Value| {
+        json!({
+            "name": container.name, "image": container.image, "imageID": "", "restartCount": 0,
+            "ready": stage == Stage::Ready, "started": state.get("running").is_some(), "state": state,
+        })
+    };
+    let long_running = |container: &Container| {
+        let state = match stage {
+            Stage::Creating => json!({ "waiting": { "reason": "ContainerCreating" } }),
+            Stage::PullFailing => {
+                let message = format!(
+                    "Back-off pulling image {:?}",
+                    container.image.as_deref().unwrap_or_default()
+                );
+                json!({ "waiting": { "reason": "ImagePullBackOff", "message": message } })
+            }
+            _ => json!({ "running": { "startedAt": now() } }),
+        };
+        report(container, state)
+    };
+    let init = |container: &Container| match container.restart_policy {
+        None if stage != Stage::Creating => report(
+            container,
+            json!({ "terminated": { "exitCode": 0, "reason": "Completed", "finishedAt": now() } }),
+        ),
+        _ => long_running(container),
+    };
+    json!({
+        "phase": if running { "Running" } else { "Pending" },
+        "startTime": now(),
+        "conditions": [readiness("ContainersReady", stage), readiness("Ready", stage)],
+        "containerStatuses": spec.containers.iter().map(long_running).collect::<Vec<_>>(),
+        "initContainerStatuses": spec.init_containers.iter().flatten().map(init).collect::<Vec<_>>(),
+    })
+}
