@@ -91,9 +91,9 @@ class Processes:
             process.terminate()
             with contextlib.suppress(SandboxError):
                 wait_for(f"{name} to stop", lambda: not self.find(name), grace_seconds)
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
             os.killpg(process.pid, signal.SIGKILL)
-        wait_for(f"{name} to end", lambda: not self.find(name))
+            wait_for(f"{name} to end", lambda: process.status() == psutil.STATUS_ZOMBIE)
 
     def start_again(self, name: str) -> None:
         record = json.loads((self.records / f"{name}.json").read_text())

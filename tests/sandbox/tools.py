@@ -48,7 +48,8 @@ def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True, stdout=sys.stderr, stdin=subprocess.DEVNULL)
 
 
-def _once(name: str, pins: Sequence[str], install: Callable[[Path], None]) -> Path:
+def once(name: str, pins: Sequence[str], install: Callable[[Path], None]) -> Path:
+    """The prefix for these pins, which `install` fills if no process has done so yet."""
     digest = hashlib.sha256("\n".join(pins).encode()).hexdigest()[:10]
     prefix = CACHE / "tools" / f"{name}-{digest}"
     done = prefix / ".installed"
@@ -71,10 +72,10 @@ def _install_rattler(prefix: Path) -> None:
 
 def conda(name: str, specs: Sequence[str]) -> Path:
     def install(prefix: Path) -> None:
-        python = _once("rattler", [RATTLER], _install_rattler) / "bin/python"
+        python = once("rattler", [RATTLER], _install_rattler) / "bin/python"
         _run(python, "-c", CONDA_INSTALL, prefix, CACHE / "conda", *specs)
 
-    return _once(name, specs, install)
+    return once(name, specs, install)
 
 
 def pip(name: str, specs: Sequence[str]) -> Path:
@@ -84,7 +85,7 @@ def pip(name: str, specs: Sequence[str]) -> Path:
         _run(*uv, "venv", "--python", base / "python", prefix)
         _run(*uv, "pip", "install", "--compile-bytecode", "--python", prefix, *specs)
 
-    return _once(name, [*CONDA_SETS["python"], *specs], install)
+    return once(name, [*CONDA_SETS["python"], *specs], install)
 
 
 def path(name: str) -> Path:
