@@ -13,7 +13,8 @@ use crate::fleet::Strategy;
 use crate::geometry::GpuModel;
 
 const MAX_SKUS: usize = 1000;
-const MAX_GPUS_PER_NODE: u32 = 64;
+/// The most that any EC2 type has, and that the planner tracks.
+const MAX_GPUS_PER_NODE: u32 = 16;
 const MAX_SLOTS: u32 = 1000;
 /// Kubernetes' limit on a label value, and on a resource's name after its prefix.
 const MAX_NAME_LENGTH: usize = 63;

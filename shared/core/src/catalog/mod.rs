@@ -128,6 +128,16 @@ impl DeviceKind {
     }
 }
 
+impl std::fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Gpu => "whole GPU",
+            Self::Slice(profile) => profile,
+            Self::Slot => "slot",
+        })
+    }
+}
+
 impl Machine {
     /// The geometry of a kind of slice.
     pub fn profile(&self, kind: &DeviceKind) -> Option<&'static Profile> {

@@ -96,7 +96,7 @@ impl Profile {
     }
 
     /// Whether it takes media engines of which a card has one set.
-    fn takes_media_engines(&self) -> bool {
+    pub fn takes_media_engines(&self) -> bool {
         self.name.contains("+me")
     }
 }

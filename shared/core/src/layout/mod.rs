@@ -1,13 +1,20 @@
 //! How the cards of a node are sliced.
 
+mod preset;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
+pub use preset::ALL_DISABLED;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::catalog::{Catalog, DeviceKind};
 use crate::fleet::{Stock, Strategy};
 use crate::geometry::{GpuModel, Misfit};
+
+/// How the names of our entries in mig-manager's ConfigMap start.
+pub const CONFIG_PREFIX: &str = "gpuslice-";
 
 /// One entry for each card, by index.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,6 +108,20 @@ impl NodeLayout {
             }
         }
         Ok(())
+    }
+
+    /// Its name in mig-manager's ConfigMap. The content is in the name because a kubelet may mount
+    /// an old copy of the file, and the attempt because only a new name makes mig-manager try again.
+    pub fn config_name(&self, attempt: u32) -> String {
+        let digest = Sha256::digest(serde_json::to_vec(self).expect("a layout is plain data"));
+        let content: String = digest[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        format!("{CONFIG_PREFIX}{content}-{attempt}")
+    }
+
+    /// Whether `name` is the name of any attempt at this layout.
+    pub fn is_named(&self, name: &str) -> bool {
+        let attempt = name.rsplit('-').next().and_then(|attempt| attempt.parse().ok());
+        attempt.is_some_and(|attempt| self.config_name(attempt) == name)
     }
 
     /// How many of each kind the node advertises with this layout.

@@ -1,16 +1,26 @@
 //! Turns what the cluster advertises into the fleet that the planner sees.
+//!
+//! A node is withheld when what it says of itself disagrees, never because a label is absent.
 
 pub mod dra;
+pub mod mig;
+mod plugin;
+mod service;
+mod usage;
 
-use gpuslice_core::catalog::{Catalog, Machine};
-use gpuslice_core::fleet::Fleet;
+use std::collections::{BTreeMap, HashMap};
+
+use gpuslice_core::catalog::{Catalog, DeviceKind, Machine};
+use gpuslice_core::fleet::{self, Devices, Fleet};
 use gpuslice_core::id::ReservationId;
 use k8s_openapi::api::core::v1::Toleration;
 
+use self::usage::{Tenant, Usage};
 use crate::objects::{Node, Pod};
 
 /// The label that names a node's physical type.
 pub const TYPE_LABEL: &str = "GpuType";
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
@@ -35,13 +45,115 @@ pub struct Viewpoint<'a> {
     pub is_claimed: &'a dyn Fn(&ReservationId, &str) -> bool,
 }
 
+/// What is wrong with a node's devices.
+#[derive(Debug, Default)]
+struct Findings {
+    /// Why none of them can be trusted.
+    doubt: Option<String>,
+    /// Why some of them are left out.
+    notes: Vec<String>,
+}
+
 impl Inventory {
-    pub fn fleet(&self, _machine: &Machine, _viewpoint: Viewpoint<'_>) -> Fleet {
-        todo!()
+    pub fn fleet(&self, machine: &Machine, viewpoint: Viewpoint<'_>) -> Fleet {
+        let mut pods: HashMap<&str, Vec<&Pod>> =
+            self.nodes_of(machine).map(|node| (&*node.metadata.name, Vec::new())).collect();
+        if pods.is_empty() {
+            return Fleet::default();
+        }
+        for pod in self.pods.iter().filter(|pod| usage::occupies_node(pod)) {
+            if let Some(neighbours) = pods.get_mut(&*pod.spec.node_name) {
+                neighbours.push(pod);
+            }
+        }
+        let index = dra::Index::new(self);
+
+        let mut fleet = Fleet::default();
+        for node in self.nodes_of(machine) {
+            let name = &*node.metadata.name;
+            let listing = index.listing(node, machine).filter(|_| machine.gpus_per_node > 0);
+            let usage = Usage::of(node, machine, &pods[name], &index, viewpoint);
+            let mut gpus = mig::cards(node, machine);
+            let mut on_demand = None;
+            let (devices, findings) = if machine.gpus_per_node == 0 {
+                (Devices::Slots(usage.slots(machine.slots)), Findings::default())
+            } else if let Some(listing) = listing {
+                let tenant =
+                    |claim: &dra::ResourceClaim| Tenant::of(&claim.metadata, name, viewpoint);
+                let cards = listing.cards(&index, tenant, &mut fleet.allocated);
+                gpus = gpus.max(cards.len() as u32);
+                (Devices::Listed(cards), listing.findings)
+            } else {
+                let mut offer = plugin::Offer::read(node, machine, viewpoint.catalog);
+                let stock = offer.stock(&usage);
+                match offer.on_demand(node, machine, &usage) {
+                    Ok(strategy) => on_demand = strategy,
+                    Err(why) => offer.findings.notes.push(format!("it is not re-sliced: {why}")),
+                }
+                (Devices::Counted(stock), offer.findings)
+            };
+            fleet.nodes.push(fleet::Node {
+                name: name.to_owned(),
+                zone: label(node, ZONE_LABEL).unwrap_or_default().to_owned(),
+                address: service::address(node),
+                labels: node.metadata.labels.clone(),
+                withheld: service::obstacle(node, viewpoint.tolerations)
+                    .or_else(|| mig::unsettled(node))
+                    .or(findings.doubt),
+                notes: findings.notes,
+                gpus,
+                shareable: usage.shareable,
+                room: usage.room,
+                devices,
+                on_demand,
+            });
+        }
+        fleet.nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        fleet
+    }
+
+    pub fn nodes_of<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = &'a Node> {
+        self.nodes.iter().filter(|node| label(node, TYPE_LABEL) == Some(&machine.name))
     }
 
     /// Whether any pod or claim, ours or anyone's, holds a GPU or a slice of this node.
-    pub fn holds_devices(&self, _node: &str) -> bool {
-        todo!()
+    pub fn holds_devices(&self, node: &str) -> bool {
+        let mut pods = self.pods.iter().filter(|pod| pod.spec.node_name == node);
+        pods.any(|pod| usage::occupies_node(pod) && !usage::devices_of(pod).is_empty())
+            || dra::Index::new(self).is_held(node)
     }
+
+    /// How each node of this type is sliced, by name.
+    pub fn slicing(&self, machine: &Machine, catalog: &Catalog) -> BTreeMap<String, Slicing> {
+        let index = dra::Index::new(self);
+        let slicing = |node: &Node| {
+            let (devices, findings, is_dynamic) = match index.listing(node, machine) {
+                Some(listing) => {
+                    let is_dynamic = listing.is_dynamic();
+                    (listing.counts(), listing.findings, is_dynamic)
+                }
+                None => {
+                    let offer = plugin::Offer::read(node, machine, catalog);
+                    (offer.counts(), offer.findings, false)
+                }
+            };
+            let slicing = Slicing { devices, doubt: findings.doubt, is_dynamic };
+            (node.metadata.name.clone(), slicing)
+        };
+        self.nodes_of(machine).map(slicing).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Slicing {
+    /// The devices that it advertises, healthy or not.
+    pub devices: BTreeMap<DeviceKind, u32>,
+    /// Why those cannot be trusted.
+    pub doubt: Option<String>,
+    /// Its DRA driver makes slices as they are claimed.
+    pub is_dynamic: bool,
+}
+
+fn label<'a>(node: &'a Node, name: &str) -> Option<&'a str> {
+    node.metadata.labels.get(name).map(String::as_str)
 }

@@ -1,0 +1,121 @@
+//! The few fields of ResourceSlices and ResourceClaims that gpuslice reads.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::objects::{Metadata, Quantity, Taint};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ResourceSlice {
+    pub metadata: Metadata,
+    pub spec: SliceSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SliceSpec {
+    pub driver: String,
+    pub node_name: String,
+    pub pool: Pool,
+    pub devices: Vec<ListedDevice>,
+    pub shared_counters: Vec<CounterSet>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pool {
+    pub name: String,
+    pub generation: i64,
+    pub resource_slice_count: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ListedDevice {
+    pub name: String,
+    pub attributes: Attributes,
+    pub capacity: Amounts,
+    pub consumes_counters: Vec<CounterSet>,
+    pub taints: Vec<Taint>,
+    pub allow_multiple_allocations: bool,
+}
+
+/// A driver may write the names of its own attributes with or without its domain.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Attributes {
+    #[serde(alias = "gpu.nvidia.com/type")]
+    pub r#type: Attribute,
+    #[serde(alias = "gpu.nvidia.com/uuid")]
+    pub uuid: Attribute,
+    #[serde(rename = "parentUUID", alias = "gpu.nvidia.com/parentUUID")]
+    pub parent_uuid: Attribute,
+    #[serde(alias = "gpu.nvidia.com/profile")]
+    pub profile: Attribute,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Attribute {
+    pub string: Option<String>,
+}
+
+pub type Amounts = BTreeMap<String, Amount>;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Amount {
+    pub value: Quantity,
+}
+
+/// What a card has, or what a device takes of that.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct CounterSet {
+    #[serde(alias = "counterSet")]
+    pub name: String,
+    pub counters: Amounts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ResourceClaim {
+    pub metadata: Metadata,
+    pub status: ClaimStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimStatus {
+    pub allocation: Option<Allocation>,
+    pub reserved_for: Vec<Consumer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Consumer {
+    pub uid: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Allocation {
+    pub devices: AllocatedDevices,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct AllocatedDevices {
+    pub results: Vec<AllocatedDevice>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AllocatedDevice {
+    pub driver: String,
+    pub pool: String,
+    pub device: String,
+    pub admin_access: Option<bool>,
+}

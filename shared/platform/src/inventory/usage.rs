@@ -1,0 +1,185 @@
+//! What pods take of a node, counted as the scheduler counts it.
+
+use std::collections::BTreeMap;
+
+use gpuslice_core::catalog::{Machine, RESOURCE_PREFIX};
+use gpuslice_core::fleet::Compute;
+use gpuslice_core::id::ReservationId;
+
+use super::{Viewpoint, dra};
+use crate::objects::{Container, Metadata, Node, Pod, Quantity, Resources};
+
+const CPU: &str = "cpu";
+const MEMORY: &str = "memory";
+const PODS: &str = "pods";
+const EFA: &str = "vpc.amazonaws.com/efa";
+const HUGE_PAGES: &str = "hugepages-2Mi";
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+const KUBELET_DEFAULT_PODS: f64 = 110.0;
+const MIB: f64 = (1 << 20) as f64;
+
+/// Whose a pod or a claim is.
+pub(super) enum Tenant {
+    /// The ledger accounts for it.
+    Claimed(ReservationId),
+    Leaving,
+    Foreign,
+}
+
+impl Tenant {
+    pub(super) fn of(object: &Metadata, node: &str, viewpoint: Viewpoint<'_>) -> Self {
+        match object.reservation(viewpoint.namespace) {
+            Some(id) if (viewpoint.is_claimed)(&id, node) => Self::Claimed(id),
+            Some(_) => Self::Leaving,
+            None => Self::Foreign,
+        }
+    }
+}
+
+/// What is left of one node for the claims in the ledger.
+pub(super) struct Usage<'a> {
+    pub shareable: Compute,
+    pub room: Compute,
+    /// The devices that pods without a claim hold, by resource.
+    pub foreign: BTreeMap<&'a str, u32>,
+    pub leaving: BTreeMap<&'a str, u32>,
+}
+
+impl<'a> Usage<'a> {
+    pub(super) fn of(
+        node: &Node,
+        machine: &Machine,
+        pods: &[&'a Pod],
+        claims: &dra::Index<'_>,
+        viewpoint: Viewpoint<'_>,
+    ) -> Self {
+        let has_gpus = machine.gpus_per_node > 0;
+        let (mut daemons, mut bystanders, mut others) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut foreign, mut leaving) = (BTreeMap::new(), BTreeMap::new());
+        for &pod in pods {
+            let devices = devices_of(pod);
+            let held: &mut BTreeMap<&str, u32> =
+                match Tenant::of(&pod.metadata, &node.metadata.name, viewpoint) {
+                    Tenant::Claimed(_) => continue,
+                    // Its devices stand for its share of the node. A slot has nothing to stand in.
+                    Tenant::Leaving if has_gpus => &mut leaving,
+                    Tenant::Leaving | Tenant::Foreign => {
+                        others.push(pod);
+                        if is_daemon(pod) {
+                            daemons.push(pod);
+                        } else if has_gpus && devices.is_empty() && !claims.serves(pod) {
+                            bystanders.push(pod);
+                        }
+                        &mut foreign
+                    }
+                };
+            for (resource, count) in devices {
+                let total = held.entry(resource).or_default();
+                *total = total.saturating_add(count);
+            }
+        }
+
+        let total = |pods: &[&Pod], resource: &str| -> f64 {
+            pods.iter().map(|pod| request(pod, resource)).sum()
+        };
+        let shareable = compute(|resource| {
+            let after_daemons = allocatable(node, machine, resource) - total(&daemons, resource);
+            (after_daemons - total(&bystanders, resource)).max(after_daemons / 2.0)
+        });
+        let room =
+            compute(|resource| allocatable(node, machine, resource) - total(&others, resource));
+        Self { shareable, room, foreign, leaving }
+    }
+
+    /// How many of the node's equal slots still fit beside other pods.
+    pub(super) fn slots(&self, slots: u32) -> u32 {
+        let fitting = |room: u64, shareable: u64| {
+            room.saturating_mul(slots.into()).checked_div(shareable).unwrap_or(0) as u32
+        };
+        fitting(self.room.cpu_millis, self.shareable.cpu_millis)
+            .min(fitting(self.room.memory_mib, self.shareable.memory_mib))
+            .min(self.room.pods)
+    }
+}
+
+/// A bound pod counts while it is pending or terminating too.
+pub(super) fn occupies_node(pod: &Pod) -> bool {
+    !matches!(&*pod.status.phase, "Succeeded" | "Failed")
+}
+
+/// The pod's requests of NVIDIA's resources; never zero.
+pub(super) fn devices_of(pod: &Pod) -> BTreeMap<&str, u32> {
+    let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
+    containers
+        .flat_map(|container| container.resources.requests.keys())
+        .chain(pod.spec.overhead.keys())
+        .filter(|resource| resource.starts_with(RESOURCE_PREFIX))
+        .map(|resource| (resource.as_str(), request(pod, resource).ceil() as u32))
+        .filter(|(_, count)| *count > 0)
+        .collect()
+}
+
+fn is_daemon(pod: &Pod) -> bool {
+    pod.metadata.annotations.contains_key(MIRROR_ANNOTATION)
+        || pod.metadata.owner_references.iter().any(|owner| owner.kind == "DaemonSet")
+}
+
+/// The pod's effective request. Sidecars run beside every container that starts after them.
+fn request(pod: &Pod, resource: &str) -> f64 {
+    if resource == PODS {
+        return 1.0;
+    }
+    let of = |container: &Container| amount(&container.resources.requests, resource).unwrap_or(0.0);
+    let of_containers = || {
+        let (mut sidecars, mut starting) = (0.0, 0.0_f64);
+        for container in &pod.spec.init_containers {
+            starting = starting.max(sidecars + of(container));
+            if container.restart_policy == "Always" {
+                sidecars += of(container);
+            }
+        }
+        starting.max(sidecars + pod.spec.containers.iter().map(of).sum::<f64>())
+    };
+    amount(&pod.spec.resources.requests, resource).unwrap_or_else(of_containers)
+        + amount(&pod.spec.overhead, resource).unwrap_or(0.0)
+}
+
+fn allocatable(node: &Node, machine: &Machine, resource: &str) -> f64 {
+    amount(&node.status.allocatable, resource).unwrap_or(match resource {
+        CPU => machine.vcpus.into(),
+        MEMORY => f64::from(machine.memory_gib) * 1024.0 * MIB,
+        PODS => KUBELET_DEFAULT_PODS,
+        _ => 0.0,
+    })
+}
+
+/// Rounds down, and never below zero.
+fn compute(amount_of: impl Fn(&str) -> f64) -> Compute {
+    Compute {
+        // Sums of millicores are whole, but for the error of floating point.
+        cpu_millis: (amount_of(CPU) * 1000.0 + 1e-3) as u64,
+        memory_mib: (amount_of(MEMORY) / MIB) as u64,
+        pods: amount_of(PODS) as u32,
+        efa_cards: amount_of(EFA) as u32,
+        hugepages_mib: (amount_of(HUGE_PAGES) / MIB) as u64,
+    }
+}
+
+pub(super) fn amount(resources: &Resources, resource: &str) -> Option<f64> {
+    resources.get(resource).map(value_of)
+}
+
+/// The API server accepts no quantity that this cannot read.
+pub(super) fn value_of(quantity: &Quantity) -> f64 {
+    let number = quantity.text.trim_end_matches(char::is_alphabetic);
+    let suffix = &quantity.text[number.len()..];
+    let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix);
+    let binary = position(&["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]);
+    let decimal = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]);
+    let factor = match (binary, decimal) {
+        (Some(power), _) => 1024_f64.powi(power as i32),
+        (_, Some(power)) => 1000_f64.powi(power as i32 - 3),
+        _ => 0.0,
+    };
+    number.parse().unwrap_or(0.0) * factor
+}

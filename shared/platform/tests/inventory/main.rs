@@ -1,0 +1,4 @@
+mod cluster;
+mod dra;
+mod plugin;
+mod usage;
