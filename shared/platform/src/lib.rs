@@ -2,8 +2,15 @@
 //!
 //! The passes reach all of it through the traits in [`ports`].
 
+pub mod aws;
 pub mod devbox;
 pub mod inventory;
+pub mod kubernetes;
+pub mod lambda;
 pub mod objects;
 pub mod ports;
 pub mod settings;
+pub mod sight;
+pub mod store;
+pub mod web;
+pub mod wire;

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use serde_json::Value;
 
-use super::Result;
+use super::{Fault, Result};
 
 /// DynamoDB's limit on the writes of one transaction.
 pub const MAX_WRITES: usize = 100;
@@ -146,6 +146,14 @@ pub trait Tables {
     async fn scan(&self, table: Table) -> Result<Vec<Item>>;
     /// All or none of up to [`MAX_WRITES`] writes, each to a different item.
     async fn write(&self, writes: Vec<Write>) -> Result<()>;
+
+    /// As [`Self::write`], with false for a condition that did not hold.
+    async fn attempt(&self, writes: Vec<Write>) -> Result<bool> {
+        match self.write(writes).await {
+            Err(Fault::Unmet(_)) => Ok(false),
+            written => written.map(|()| true),
+        }
+    }
 }
 
 /// Builds an [`Item`] with the syntax of a JSON object.

@@ -1,0 +1,65 @@
+//! The ports, on AWS.
+
+mod events;
+mod groups;
+mod queues;
+pub(crate) mod signing;
+pub mod tables;
+
+use std::error::Error;
+use std::time::Duration;
+
+use aws_config::SdkConfig;
+use aws_config::retry::RetryConfig;
+use aws_config::timeout::TimeoutConfig;
+use aws_sdk_dynamodb::error::DisplayErrorContext;
+use aws_smithy_http_client::Builder;
+use aws_smithy_http_client::tls::Provider;
+use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
+pub use events::EventBridge;
+pub use groups::AutoScaling;
+pub use queues::Sqs;
+pub use signing::S3;
+
+use crate::ports::Fault;
+
+/// For one call with its retries: well inside the shortest function timeout.
+pub const CALL_DEADLINE: Duration = Duration::from_secs(10);
+
+/// The region, credentials and connections that all AWS clients share.
+#[derive(Clone)]
+pub struct Aws {
+    pub config: SdkConfig,
+}
+
+impl Aws {
+    pub async fn load() -> Self {
+        Self::load_with(aws_config::from_env()).await
+    }
+
+    pub async fn load_with(loader: aws_config::ConfigLoader) -> Self {
+        let http = Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https();
+        let timeouts = TimeoutConfig::builder()
+            .operation_timeout(CALL_DEADLINE)
+            .operation_attempt_timeout(CALL_DEADLINE / 2);
+        let retries = RetryConfig::standard()
+            .with_max_attempts(4)
+            .with_initial_backoff(Duration::from_millis(50));
+        Self {
+            config: loader
+                .http_client(http)
+                .timeout_config(timeouts.build())
+                .retry_config(retries)
+                .load()
+                .await,
+        }
+    }
+}
+
+/// The SDK's own text leaves out the cause.
+fn passing(call: &str, error: impl Error) -> Fault {
+    Fault::Passing(crate::wire::excerpt(
+        &format!("{call} failed: {}", DisplayErrorContext(error)),
+        500,
+    ))
+}

@@ -1,0 +1,129 @@
+//! What spans pools: who has which pod name, and what each user has live.
+
+use std::time::Duration;
+
+use gpuslice_core::id::{ReservationId, SHORT_LENGTH};
+use gpuslice_core::reservation::Request;
+use gpuslice_core::time::{HOUR, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{decode, encode, key, number_of};
+use crate::item;
+use crate::ports::{Condition, Key, Result, Table, Tables, Write};
+
+/// The longest that SQS can keep the reserve which a cancel overtook.
+const CANCEL_MEMORY: Duration = HOUR.saturating_mul(14 * 24);
+
+/// A reservation that has not ended, as found from its user or its pod's name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    pub id: ReservationId,
+    pub pool: String,
+    pub sku: String,
+    pub count: u32,
+    pub group: Option<ReservationId>,
+    pub arrived: Timestamp,
+}
+
+/// What a user's directory has under a short ID. A cancel and its reserve compete for this one
+/// item, so whichever comes second learns of the first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    Live(Listing),
+    /// The ID or prefix of a cancel that matched nothing.
+    Cancelled(String),
+}
+
+impl Listing {
+    pub fn of(request: &Request, pool: &str) -> Self {
+        Self {
+            id: request.id.clone(),
+            pool: pool.into(),
+            sku: request.ask.sku.clone(),
+            count: request.ask.count,
+            group: request.group.as_ref().map(|group| group.id.clone()),
+            arrived: request.arrived,
+        }
+    }
+
+    /// Held until the reservation's pod is gone.
+    pub fn take_name(&self) -> Write {
+        name_key(&self.id).put(encode(self)).if_new()
+    }
+
+    /// Fails if the user's directory has anything but `replacing` under the short ID.
+    pub fn enter(&self, user: &str, replacing: Option<&Entry>) -> Write {
+        let write = entry_key(user, self.id.short()).put(encode(&Entry::Live(self.clone())));
+        match replacing {
+            Some(old) => write.when(Condition::Equals("body", encode(old)["body"].clone())),
+            None => write.if_new(),
+        }
+    }
+}
+
+pub fn give_up_name(id: &ReservationId) -> Write {
+    name_key(id).delete()
+}
+
+pub fn leave(request: &Request) -> Write {
+    entry_key(&request.user, request.id.short()).delete()
+}
+
+/// `None` if the prefix is too short to name one reservation. Fails if one is live under it.
+pub fn remember_cancel(user: &str, prefix: &str, now: Timestamp) -> Option<Write> {
+    let mut item = encode(&Entry::Cancelled(prefix.into()));
+    item.extend(item! { "forget_at": (now + CANCEL_MEMORY).secs() });
+    let is_free =
+        vec![Condition::Absent("body"), Condition::Not(Box::new(Condition::Absent("forget_at")))];
+    Some(entry_key(user, prefix.get(..SHORT_LENGTH)?).put(item).when(Condition::Any(is_free)))
+}
+
+/// Who has the pod name that this ID would have.
+pub async fn name_holder(tables: &dyn Tables, id: &ReservationId) -> Result<Option<Listing>> {
+    tables.get(name_key(id)).await?.as_ref().map(decode).transpose()
+}
+
+/// The user's entries whose short ID agrees with the prefix, as far as both go.
+pub async fn entries(tables: &dyn Tables, user: &str, prefix: &str) -> Result<Vec<Entry>> {
+    let short = prefix.get(..SHORT_LENGTH).unwrap_or(prefix);
+    tables
+        .query(Table::Ledger, &user_scope(user), &format!("r#{short}"))
+        .await?
+        .iter()
+        .map(decode)
+        .collect()
+}
+
+/// The user's live reservations whose IDs start with the prefix.
+pub async fn live(tables: &dyn Tables, user: &str, prefix: &str) -> Result<Vec<Listing>> {
+    let matching = |entry| match entry {
+        Entry::Live(listing) if listing.id.as_str().starts_with(prefix) => Some(listing),
+        _ => None,
+    };
+    Ok(entries(tables, user, prefix).await?.into_iter().filter_map(matching).collect())
+}
+
+/// A write that fails if another request of this user is counted between now and its commit.
+/// Get it before counting what the user has.
+pub async fn turn(tables: &dyn Tables, user: &str) -> Result<Write> {
+    let key = key(user_scope(user), "turn");
+    Ok(match tables.get(key.clone()).await?.map(|item| number_of(&item, "turn")) {
+        Some(turn) => {
+            key.put(item! { "turn": turn + 1 }).when(Condition::Equals("turn", turn.into()))
+        }
+        None => key.put(item! { "turn": 1 }).if_new(),
+    })
+}
+
+fn name_key(id: &ReservationId) -> Key {
+    key(format!("name#{}", id.short()), "name")
+}
+
+fn user_scope(user: &str) -> String {
+    format!("user#{user}")
+}
+
+fn entry_key(user: &str, short: &str) -> Key {
+    key(user_scope(user), format!("r#{short}"))
+}

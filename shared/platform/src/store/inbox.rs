@@ -1,0 +1,62 @@
+//! What has been asked of a pool and is not yet in its ledger.
+//!
+//! Each request is an item of its own, so recording one contends with nothing. A pass removes it in
+//! the commit that applies it.
+
+use gpuslice_core::lifecycle::edits::Edit;
+use gpuslice_core::reservation::Reservation;
+use gpuslice_core::time::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{decode, encode, key, text_of};
+use crate::ports::{Key, Result, Table, Tables, Write};
+
+#[derive(Default)]
+pub struct Inbox {
+    /// Each list is in order of arrival.
+    pub newcomers: Vec<(Key, Reservation)>,
+    pub edits: Vec<(Key, Edit)>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Letter {
+    Admit(Box<Reservation>),
+    Edit(Edit),
+}
+
+// Edits sort before newcomers. An edit is written after its reservation, so a query that has seen
+// the edit goes on to see the reservation, even while both are being written.
+
+pub fn admit(pool: &str, newcomer: &Reservation) -> Write {
+    let request = &newcomer.request;
+    let name = format!(
+        "1#{:015}#{:015}#{}",
+        request.arrived.millis(),
+        request.recorded.millis(),
+        request.id
+    );
+    key(scope(pool), name).put(encode(&Letter::Admit(Box::new(newcomer.clone()))))
+}
+
+pub fn edit(pool: &str, edit: Edit, sent: Timestamp) -> Write {
+    let name = format!("0#{:015}#{}#{}", sent.millis(), edit.message, edit.id.short());
+    key(scope(pool), name).put(encode(&Letter::Edit(edit)))
+}
+
+/// Read this after the pool's version: whatever another pass takes meanwhile then fails our commit.
+pub async fn read(tables: &dyn Tables, pool: &str) -> Result<Inbox> {
+    let mut inbox = Inbox::default();
+    for item in tables.query(Table::Ledger, &scope(pool), "").await? {
+        let key = key(scope(pool), text_of(&item, "item"));
+        match decode(&item)? {
+            Letter::Admit(newcomer) => inbox.newcomers.push((key, *newcomer)),
+            Letter::Edit(edit) => inbox.edits.push((key, edit)),
+        }
+    }
+    Ok(inbox)
+}
+
+fn scope(pool: &str) -> String {
+    format!("inbox#{pool}")
+}

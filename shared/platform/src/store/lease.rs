@@ -1,0 +1,110 @@
+//! Lets one invocation run a pool's pass for a whole burst, while the others return.
+//!
+//! This only saves work: two holders at once are kept apart by the ledger's version. An invocation
+//! that finds the lease held marks it wanted, and the holder cannot let go of a wanted lease.
+
+use gpuslice_core::time::Timestamp;
+
+use super::key;
+use crate::item;
+use crate::ports::{Condition, Fault, Key, Result, Tables, Write};
+
+pub struct Lease<'a> {
+    pub tables: &'a dyn Tables,
+    pub pool: &'a str,
+    pub holder: &'a str,
+}
+
+pub enum Turn {
+    Ours,
+    /// The holder will make another round. If we were the first to ask for it, this is when its
+    /// lease runs out, and we see to it that someone looks then.
+    Theirs(Option<Timestamp>),
+}
+
+impl Lease<'_> {
+    pub async fn take(&self, now: Timestamp, until: Timestamp) -> Result<Turn> {
+        let is_free = Condition::Any(vec![
+            Condition::Absent("until"),
+            Condition::AtMost("until", now.millis()),
+        ]);
+        for _ in 0..8 {
+            if self.attempt(self.hold(until).when(is_free.clone())).await? {
+                return Ok(Turn::Ours);
+            }
+            let held = self.tables.get(self.key()).await?.unwrap_or_default();
+            let Some(until) = held
+                .get("until")
+                .and_then(|until| until.as_i64())
+                .filter(|until| *until > now.millis())
+            else {
+                continue;
+            };
+            if held.get("wanted").is_some_and(|wanted| wanted == true) {
+                return Ok(Turn::Theirs(None));
+            }
+            if self
+                .attempt(
+                    self.key()
+                        .set(item! { "wanted": true })
+                        .when(Condition::Equals("until", until.into())),
+                )
+                .await?
+            {
+                return Ok(Turn::Theirs(Some(Timestamp::from_millis(until))));
+            }
+        }
+        Err(Fault::Passing(format!("the lease of {} keeps changing hands", self.pool)))
+    }
+
+    /// False if the lease was lost. A round must follow, since this clears the mark.
+    pub async fn renew(&self, until: Timestamp) -> Result<bool> {
+        self.attempt(self.hold(until).when(self.is_ours())).await
+    }
+
+    /// False if the lease is wanted, or was lost.
+    pub async fn release(&self) -> Result<bool> {
+        let is_unwanted =
+            Condition::All(vec![self.is_ours(), Condition::Equals("wanted", false.into())]);
+        self.attempt(self.key().delete().when(is_unwanted)).await
+    }
+
+    /// Lets go even if it is wanted, for a holder that has arranged a later pass.
+    pub async fn abandon(&self) -> Result<()> {
+        self.attempt(self.key().delete().when(self.is_ours())).await.map(drop)
+    }
+
+    fn hold(&self, until: Timestamp) -> Write {
+        self.key().put(item! { "holder": self.holder, "until": until.millis(), "wanted": false })
+    }
+
+    fn is_ours(&self) -> Condition {
+        Condition::Equals("holder", self.holder.into())
+    }
+
+    fn key(&self) -> Key {
+        key(format!("lease#{}", self.pool), "lease")
+    }
+
+    async fn attempt(&self, write: Write) -> Result<bool> {
+        self.tables.attempt(vec![write]).await
+    }
+}
+
+/// Whether a wake-up at `at` should be sent for `subject`: not if one is already on its way by then.
+pub async fn book_wake(
+    tables: &dyn Tables,
+    subject: &str,
+    now: Timestamp,
+    at: Timestamp,
+) -> Result<bool> {
+    let is_later = Condition::Not(Box::new(Condition::AtMost("at", at.millis())));
+    let none_sooner = Condition::Any(vec![Condition::AtMost("at", now.millis()), is_later]);
+    tables
+        .attempt(vec![
+            key(format!("wake#{subject}"), "wake")
+                .put(item! { "at": at.millis() })
+                .when(none_sooner),
+        ])
+        .await
+}

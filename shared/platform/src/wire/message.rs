@@ -1,0 +1,174 @@
+//! The messages of the request queue, in the shapes of every client.
+
+use std::time::Duration;
+
+use gpuslice_core::id::ReservationId;
+use gpuslice_core::reservation::Topic;
+use gpuslice_core::time::{HOUR, SECOND, spoken};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::excerpt;
+use crate::ports::Item;
+
+const MAX_EXTENSION: Duration = HOUR.saturating_mul(24);
+
+/// Why a request is refused, and what to do instead, in words for its user.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Rejection(pub String);
+
+/// Returns a [`Rejection`] with this formatted text.
+#[macro_export]
+macro_rules! reject {
+    ($($text:tt)*) => {
+        return Err($crate::wire::message::Rejection(format!($($text)*)).into())
+    };
+}
+
+/// A JSON object from the queue. Nothing in it is trusted yet.
+#[derive(Clone, Debug)]
+pub struct Message(Item);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Operation {
+    Reserve,
+    /// For the reservation whose ID starts with [`Message::target`].
+    Edit(Wish),
+    Disk(DiskAction),
+    Unknown(Rejection),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wish {
+    Cancel,
+    Extend(Duration),
+    AddUser(String),
+    Jupyter(bool),
+    /// An edit that cannot be made, and where its client looks for the answer.
+    Invalid(Topic, Rejection),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskAction {
+    Create,
+    Clone,
+    Delete,
+    Unlock,
+}
+
+impl Message {
+    pub fn parse(body: &str) -> serde_json::Result<Self> {
+        serde_json::from_str(body).map(Self)
+    }
+
+    pub fn operation(&self) -> Operation {
+        let Some(selector) = self.raw("action").or(self.raw("type")) else {
+            return Operation::Reserve;
+        };
+        let edit = |topic, wish: Result<Wish, Rejection>| {
+            Operation::Edit(wish.unwrap_or_else(|why| Wish::Invalid(topic, why)))
+        };
+        match selector.as_str().unwrap_or_default() {
+            "cancellation" => Operation::Edit(Wish::Cancel),
+            "extend_reservation" => edit(
+                Topic::Extension,
+                self.hours("extension_hours", MAX_EXTENSION).map(Wish::Extend),
+            ),
+            "extend" => {
+                edit(Topic::Extension, self.hours("extend_hours", MAX_EXTENSION).map(Wish::Extend))
+            }
+            "add_user" => {
+                edit(Topic::AddUser, self.github_name("github_username").map(Wish::AddUser))
+            }
+            "enable_jupyter" => Operation::Edit(Wish::Jupyter(true)),
+            "disable_jupyter" => Operation::Edit(Wish::Jupyter(false)),
+            "create_disk" => Operation::Disk(DiskAction::Create),
+            "clone_disk" => Operation::Disk(DiskAction::Clone),
+            "delete_disk" => Operation::Disk(DiskAction::Delete),
+            "clear_disk_lock" => Operation::Disk(DiskAction::Unlock),
+            _ => Operation::Unknown(Rejection(format!(
+                "The action {} is unknown to this service, and nothing was done. Use a released gpu-dev client.",
+                excerpt(&selector.to_string(), 60)
+            ))),
+        }
+    }
+
+    /// IAM's rule for user and session names.
+    pub fn user(&self) -> Result<String, Rejection> {
+        let user: String = self.required("user_id")?;
+        if !is_word(&user, 64, "_+=,.@-") {
+            reject!(
+                "user_id '{}' is not an AWS user or session name. Use a released gpu-dev client.",
+                excerpt(&user, 64)
+            );
+        }
+        Ok(user)
+    }
+
+    pub fn id(&self) -> Option<ReservationId> {
+        self.raw("reservation_id")?.as_str()?.parse().ok()
+    }
+
+    /// The ID, or the start of one, as the user typed it.
+    pub fn target(&self) -> Option<String> {
+        let typed = self.raw("reservation_id")?.as_str()?.trim();
+        is_word(typed, 63, "-").then(|| typed.to_ascii_lowercase())
+    }
+
+    /// A null counts as absent.
+    pub fn raw(&self, name: &str) -> Option<&Value> {
+        self.0.get(name).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Rejection> {
+        let malformed = |error: serde_json::Error| {
+            Rejection(format!(
+                "{name} is malformed ({}). Correct it and try again.",
+                excerpt(&error.to_string(), 120)
+            ))
+        };
+        self.raw(name).map(|value| T::deserialize(value).map_err(malformed)).transpose()
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejection> {
+        self.optional(name)?
+            .ok_or_else(|| Rejection(format!("The request has no {name}. Add it and try again.")))
+    }
+
+    pub(super) fn hours(&self, name: &str, most: Duration) -> Result<Duration, Rejection> {
+        let hours: f64 = self.required(name)?;
+        match Duration::try_from_secs_f64((hours * 3600.0).round()) {
+            Ok(span) if (SECOND..=most).contains(&span) => Ok(span),
+            _ => reject!(
+                "{name} must be above 0 and at most {} hours, not {hours:?}. Ask for a time in that range.",
+                spoken(most).trim_end_matches('h')
+            ),
+        }
+    }
+
+    pub(super) fn github_name(&self, field: &str) -> Result<String, Rejection> {
+        let name: String = self.optional(field)?.unwrap_or_default();
+        if name.is_empty() {
+            reject!(
+                "No GitHub name was given, and SSH keys come from GitHub. Run: gpu-dev config set github_user YOUR_NAME"
+            );
+        }
+        // Managed enterprise accounts have an underscore.
+        if !is_word(&name, 39, "-_") {
+            reject!(
+                "'{}' is not a GitHub name: one has up to 39 letters, digits and hyphens. Check the spelling.",
+                excerpt(&name, 45)
+            );
+        }
+        Ok(name)
+    }
+}
+
+/// Whether it has 1 to `max` ASCII letters, digits and `marks`.
+pub fn is_word(text: &str, max: usize, marks: &str) -> bool {
+    (1..=max).contains(&text.len())
+        && text
+            .chars()
+            .all(|character| character.is_ascii_alphanumeric() || marks.contains(character))
+}

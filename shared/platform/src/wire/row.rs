@@ -1,0 +1,320 @@
+//! The rows of the reservations table, which clients poll.
+//!
+//! A row is a picture of a ledger entry, written in the same transaction and never read to decide
+//! anything. Every user can read every row, so none holds a secret; and none holds a NULL, which
+//! breaks the clients.
+
+use gpuslice_core::catalog::{Catalog, DeviceKind};
+use gpuslice_core::id::ReservationId;
+use gpuslice_core::plan::Placement;
+use gpuslice_core::reservation::{Ending, Outcome, Reservation, Running, State, Topic};
+use gpuslice_core::time::Timestamp;
+use serde_json::{Value, json};
+
+use super::message::Message;
+use super::{excerpt, text, time};
+use crate::item;
+use crate::ports::{Item, Key, Table, Update};
+use crate::settings::Settings;
+
+/// How `lambda_version` starts in every row that we wrote.
+const WRITER: &str = "gpuslice-";
+const STATUS_LINE: &str = "current_detailed_status";
+const MAX_HISTORY_LINES: u32 = 100;
+/// What an ended row still shows, though the ledger no longer has it.
+const KEPT_AFTER_END: [&str; 11] = [
+    "launched_at",
+    "expires_at",
+    "pod_name",
+    "namespace",
+    "node_name",
+    "instance_type",
+    "oom_count",
+    "last_oom_at",
+    "oom_container",
+    "trace_data",
+    "disk_name",
+];
+
+pub fn key(id: &ReservationId) -> Key {
+    Table::Reservations.key(id.as_str())
+}
+
+/// Whether we wrote it, and not the backend whose table we took over.
+pub fn is_ours(row: &Item) -> bool {
+    row.get("lambda_version")
+        .and_then(Value::as_str)
+        .is_some_and(|writer| writer.starts_with(WRITER))
+}
+
+/// One of the only seven that clients know.
+pub fn status(reservation: &Reservation) -> &'static str {
+    match &reservation.state {
+        State::Queued(waiting) if waiting.outlook.is_none() && reservation.attempt == 0 => {
+            "pending"
+        }
+        State::Queued(_) | State::Releasing { ending: None, .. } => "queued",
+        State::Preparing(_) => "preparing",
+        State::Active(_) => "active",
+        State::Releasing { ending: Some(ending), .. } | State::Ended(ending) => {
+            outcome_name(ending.outcome)
+        }
+    }
+}
+
+pub fn notice_attribute(topic: Topic) -> &'static str {
+    match topic {
+        Topic::Extension => "extension_error",
+        Topic::AddUser => "add_user_error",
+        Topic::Other => "warning",
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub settings: &'a Settings,
+    pub catalog: &'a Catalog,
+}
+
+impl Rows<'_> {
+    /// The row with which a reservation begins.
+    pub fn first(&self, reservation: &Reservation) -> Item {
+        with_first_history(self.picture(reservation), reservation.request.recorded)
+    }
+
+    /// What makes the row of `before` that of `after`, if they differ. An ended row never changes.
+    pub fn change(
+        &self,
+        before: &Reservation,
+        after: &mut Reservation,
+        now: Timestamp,
+    ) -> Option<Update> {
+        if before.state.ending().is_some() {
+            return None;
+        }
+        let (old, mut set) = (self.picture(before), self.picture(after));
+        let ended = after.state.ending().is_some();
+        let is_dropped = |name: &&String| {
+            !(set.contains_key(*name) || ended && KEPT_AFTER_END.contains(&name.as_str()))
+        };
+        let remove: Vec<_> = old.keys().filter(is_dropped).cloned().collect();
+        set.retain(|name, value| old.get(name) != Some(value));
+
+        let only_waits = status(before) == "queued" && status(after) == "queued";
+        let is_news = ended || !only_waits && after.history_lines < MAX_HISTORY_LINES;
+        let line = set.get(STATUS_LINE).filter(|_| is_news).map(|line| history_line(line, now));
+        after.history_lines += u32::from(line.is_some());
+        let append = Vec::from_iter(line.map(|line| ("status_history", vec![line])));
+        (!set.is_empty() || !remove.is_empty()).then_some(Update { set, remove, append })
+    }
+
+    pub fn picture(&self, reservation: &Reservation) -> Item {
+        let Reservation { request, state, .. } = reservation;
+        let sku = self.catalog.sku(&request.ask.sku);
+        let is_cpu = sku.is_some_and(|sku| sku.kind == DeviceKind::Slot);
+        let setup = if matches!(state, State::Active(_)) {
+            &reservation.applied
+        } else {
+            &reservation.wanted
+        };
+        let mut row = item! {
+            "reservation_id": request.id,
+            "user_id": request.user,
+            "github_user": request.github_user,
+            "status": status(reservation),
+            "gpu_type": request.ask.sku,
+            "gpu_count": if is_cpu { 0 } else { request.ask.count },
+            "duration_hours": reservation.duration.as_secs_f64() / 3600.0,
+            "name": request.name.as_deref().map(text),
+            "created_at": time(request.recorded),
+            "cli_version": request.client.version,
+            "lambda_version": lambda_version(),
+            "source_command": request.client.command.as_deref().map(text),
+            "jupyter_enabled": setup.jupyter,
+            "secondary_users": Some(&setup.collaborators).filter(|names| !names.is_empty()),
+            STATUS_LINE: text(&status_line(reservation)),
+        };
+        if let Some(group) = &request.group {
+            row.extend(item! {
+                "is_multinode": true,
+                "master_reservation_id": group.id,
+                "node_index": group.rank,
+                "total_nodes": request.ask.nodes,
+                "total_gpu_count": request.ask.nodes * request.ask.count,
+            });
+        }
+        if let Some(placement) = state.placement().filter(|_| !reservation.is_waiting()) {
+            row.extend(item! {
+                "pod_name": request.id.pod_name(),
+                "namespace": self.settings.namespace,
+                "node_name": placement.node,
+                "instance_type": sku.map(|sku| &sku.machine.instance_type),
+            });
+        }
+        match state {
+            State::Queued(waiting) => row.extend(waiting.outlook.iter().flat_map(|outlook| {
+                item! {
+                    "queue_position": outlook.position,
+                    "estimated_wait_minutes": outlook.wait_minutes,
+                    "estimated_start_at": outlook.start.map(time),
+                }
+            })),
+            State::Active(running) => row.extend(self.connection(reservation, running)),
+            _ => row.extend(state.ending().into_iter().flat_map(ended)),
+        }
+        for notice in &reservation.notices {
+            row.insert(notice_attribute(notice.topic).into(), text(&notice.text));
+        }
+        without_nulls(row)
+    }
+
+    fn connection(&self, reservation: &Reservation, running: &Running) -> Item {
+        let request = &reservation.request;
+        // The client runs ssh_command in a shell: it holds only an address or a Kubernetes name.
+        let host = running
+            .placement
+            .address
+            .map_or_else(|| running.placement.node.clone(), |ip| ip.to_string());
+        let url_host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+        let jupyter_port = running.ports.jupyter.filter(|_| reservation.applied.jupyter);
+        let expiry = running.warned.map(|minutes| {
+            format!(
+                "Ends within {minutes} minutes, at {}. Save your work or extend it.",
+                running.expires
+            )
+        });
+        let epoch = |at: Timestamp| at.millis() as f64 / 1000.0;
+        item! {
+            "launched_at": time(running.launched),
+            "expires_at": time(running.expires),
+            "ssh_command": format!("ssh -p {} dev@{host}", running.ports.ssh),
+            "node_ip": host,
+            "ssh_port": running.ports.ssh,
+            "pod_ip": running.pod_ip,
+            "fqdn": self.settings.fqdn_domain.as_ref().map(|domain| format!("{}.{domain}", request.id)),
+            "jupyter_port": jupyter_port,
+            // The URL is all that the client prints, so its fragment says where the token is.
+            "jupyter_url": jupyter_port.map(|port| format!("http://{url_host}:{port}/#for-the-token-run-gpu-dev-jupyter-url-in-the-box")),
+            "warning": running.trouble.as_ref().or(expiry.as_ref()).map(|warning| text(warning)),
+            "oom_count": running.oom.as_ref().map(|oom| oom.count),
+            "last_oom_at": running.oom.as_ref().map(|oom| time(oom.last)),
+            "oom_container": running.oom.as_ref().map(|_| crate::objects::BOX_CONTAINER),
+            "trace_data": request.client.trace_start.map(|start| json!({
+                "cli_start": start,
+                "sqs_received": epoch(request.arrived),
+                "request_recorded": epoch(request.recorded),
+                "devices_claimed": epoch(running.claimed),
+                "box_ready": epoch(running.launched),
+            })),
+        }
+    }
+}
+
+/// The row that answers a message which never became a request, with what can be made out of it.
+pub fn refused(message: &Message, id: &ReservationId, reason: &str, now: Timestamp) -> Item {
+    let word = |name| {
+        message
+            .raw(name)
+            .and_then(Value::as_str)
+            .filter(|word| !word.is_empty())
+            .map(|word| text(&excerpt(word, 64)))
+    };
+    let number = |name| {
+        message
+            .raw(name)
+            .and_then(Value::as_f64)
+            .filter(|number| (1e-9..1e9).contains(&number.abs()))
+    };
+    let mut row = item! {
+        "reservation_id": id,
+        "user_id": word("user_id").unwrap_or("unknown".into()),
+        "status": outcome_name(Outcome::Failed),
+        "gpu_type": word("gpu_type").unwrap_or("unknown".into()),
+        "gpu_count": number("gpu_count").unwrap_or_default() as i64,
+        "duration_hours": number("duration_hours").unwrap_or_default(),
+        "name": word("name"),
+        "created_at": time(now),
+        "cli_version": word("version"),
+        "lambda_version": lambda_version(),
+        STATUS_LINE: text(reason),
+    };
+    row.extend(ended(&Ending::failed(reason, now)));
+    with_first_history(without_nulls(row), now)
+}
+
+fn ended(ending: &Ending) -> Item {
+    item! {
+        "reservation_ended": time(ending.at),
+        "failure_reason": (ending.outcome != Outcome::Expired).then(|| text(&ending.reason)),
+        "pod_logs": ending.logs,
+    }
+}
+
+fn status_line(reservation: &Reservation) -> String {
+    match &reservation.state {
+        State::Queued(waiting) => match &waiting.outlook {
+            Some(outlook) => match outlook.start {
+                Some(start) => format!("{} Expected to start at {start}.", outlook.reason),
+                None => outlook.reason.clone(),
+            },
+            None if reservation.request.group.is_some() => {
+                "Received; waiting for the rest of its group.".into()
+            }
+            None => "Received; looking for free devices.".into(),
+        },
+        State::Releasing { ending: None, .. } => {
+            "Kubernetes turned its pod away; it returns to its place in the queue.".into()
+        }
+        State::Preparing(starting) => {
+            with_notes(&starting.progress, reservation, &starting.placement)
+        }
+        State::Active(running) => with_notes(
+            running.trouble.as_deref().unwrap_or("Ready."),
+            reservation,
+            &running.placement,
+        ),
+        State::Releasing { ending: Some(ending), .. } | State::Ended(ending) => {
+            ending.reason.clone()
+        }
+    }
+}
+
+fn with_notes(line: &str, reservation: &Reservation, placement: &Placement) -> String {
+    let mut sentences = vec![line];
+    sentences.extend(placement.notes.iter().map(String::as_str));
+    if reservation.request.options.spot {
+        sentences.push(
+            "--spot does not choose the machine here: the operator decides which groups are spot.",
+        );
+    }
+    if reservation.wanted.jupyter {
+        sentences.push("For Jupyter's token, run gpu-dev-jupyter-url in the box.");
+    }
+    sentences.join(" ")
+}
+
+fn outcome_name(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Expired => "expired",
+        Outcome::Cancelled => "cancelled",
+        Outcome::Failed => "failed",
+    }
+}
+
+fn lambda_version() -> String {
+    format!("{WRITER}{}", env!("CARGO_PKG_VERSION"))
+}
+
+fn history_line(message: &Value, at: Timestamp) -> Value {
+    json!({ "timestamp": time(at), "message": message })
+}
+
+fn with_first_history(mut row: Item, at: Timestamp) -> Item {
+    row.insert("status_history".into(), json!([history_line(&row[STATUS_LINE], at)]));
+    row
+}
+
+pub fn without_nulls(mut row: Item) -> Item {
+    row.retain(|_, value| !value.is_null());
+    row
+}
