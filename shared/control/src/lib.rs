@@ -1,1 +1,17 @@
+//! The passes: read, plan, commit, act. Each function's `main` calls one of them.
+//!
+//! A pass reaches the world only through its ports, and can be repeated or cut short at any point.
 
+pub mod availability;
+pub mod commit;
+pub mod disks;
+pub mod groups;
+pub mod intake;
+pub mod pool;
+pub mod processor;
+pub mod reconcile;
+mod service;
+pub mod sweep;
+pub mod wake;
+
+pub use service::{Invocation, Service, serve};

@@ -1,0 +1,113 @@
+//! The availability-updater: publishes what a newcomer could have, by the plan that would serve them.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use gpuslice_core::catalog::{Machine, Sku};
+use gpuslice_core::ledger::Ledger;
+use gpuslice_core::plan::Offer;
+use gpuslice_core::time::Timestamp;
+use gpuslice_platform::ports::{Group, Result, Table};
+use gpuslice_platform::wire::availability::{self, Instances, Row};
+use gpuslice_platform::wire::events::capacity_changed_at;
+use serde_json::{Value, json};
+
+use crate::groups::is_of_type;
+use crate::{Invocation, Service};
+
+/// An older event is a replay, sent by someone who wants a refresh.
+const RECENT: Duration = Duration::from_secs(60);
+
+pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> {
+    refresh(invocation, capacity_changed_at(&event)).await.map(|rows| json!({ "refreshed": rows }))
+}
+
+/// Returns how many rows it refreshed. If the cluster or a ledger cannot be read, the last figures
+/// stay, with their old timestamp. `changed_at` is when the change that calls for this was made.
+pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result<usize> {
+    let outside = &service.outside;
+    let observed_at = service.now();
+    let rows: Vec<_> =
+        outside.tables.scan(Table::Availability).await?.into_iter().map(Row).collect();
+    // A burst sends many events, and one refresh that began after them answers them all.
+    let oldest = rows.iter().map(Row::observed_at).min().flatten();
+    if changed_at
+        .is_some_and(|changed_at| observed_at < changed_at + RECENT && oldest > Some(changed_at))
+    {
+        return Ok(0);
+    }
+
+    // In either order, a claim that starts or ends between these reads is counted as held.
+    let (inventory, ledgers, groups) = futures::join!(
+        outside.cluster.inventory(),
+        service.store.load_all(),
+        outside.groups.list()
+    );
+    let (inventory, ledgers) = (inventory?, ledgers?);
+    let groups = groups
+        .inspect_err(|fault| tracing::warn!(%fault, "instance counts keep their last values"))
+        .ok();
+
+    let (empty, mut writes) = (Ledger::default(), Vec::new());
+    for machine in service.catalog.machines() {
+        let ledger = ledgers.get(&machine.name).map_or(&empty, |snapshot| &snapshot.ledger);
+        let fleet = service.fleet(&inventory, machine, &|id, node| ledger.is_claimed(id, node));
+        let queue = ledger.queue();
+        for offer in ledger.offers(&service.scene(machine, &fleet, service.now())) {
+            let Some(sku) = service.catalog.sku(&offer.sku) else { continue };
+            let waiting = queue.iter().filter(|unit| unit[0].request.ask.sku == sku.name).count();
+            // Each metric is billed by the month, so a SKU that nobody has or wants gets none.
+            if offer.total > 0 || waiting > 0 {
+                for (metric, value) in [
+                    ("Available", offer.free.into()),
+                    ("Total", offer.total.into()),
+                    ("Queued", waiting as f64),
+                ] {
+                    outside.events.measure(metric, Some(&sku.name), value);
+                }
+            }
+            let instances = instances(service, sku, machine, &offer, groups.as_deref());
+            writes.push(availability::refresh(sku, &offer, instances, observed_at));
+        }
+    }
+    let refreshed = writes.len();
+    writes.extend(
+        rows.iter()
+            .filter(|row| service.catalog.sku(row.sku()).is_none())
+            .map(|row| availability::key(row.sku()).delete()),
+    );
+    // Each row by itself: one that a later refresh has written must not hold back the rest.
+    try_join_all(writes.into_iter().map(|write| outside.tables.attempt(vec![write]))).await?;
+    outside.events.measure("AvailabilityRefreshed", None, 1.0);
+    Ok(refreshed)
+}
+
+/// A virtual SKU has no group; it, and a type that has none, count their nodes in service.
+fn instances(
+    service: &Service,
+    sku: &Sku,
+    machine: &Machine,
+    offer: &Offer,
+    groups: Option<&[Group]>,
+) -> Instances {
+    let by_nodes = Instances { running: Some(offer.nodes), desired: Some(offer.nodes) };
+    if sku.is_virtual() {
+        return by_nodes;
+    }
+    let Some(groups) = groups else { return Instances { running: None, desired: None } };
+    let ours: Vec<_> = groups
+        .iter()
+        .filter(|group| is_of_type(group, &service.settings.group_prefix, &machine.name))
+        .collect();
+    if ours.is_empty() {
+        return by_nodes;
+    }
+    let in_service = ours
+        .iter()
+        .flat_map(|group| &group.instances)
+        .filter(|instance| instance.state == "InService");
+    Instances {
+        running: in_service.count().try_into().ok(),
+        desired: Some(ours.iter().map(|group| group.desired).sum()),
+    }
+}

@@ -1,0 +1,177 @@
+//! Commits a changed ledger, with the rows, locks and events that follow from the change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use gpuslice_core::id::ReservationId;
+use gpuslice_core::ledger::{Ledger, NodeRecord, ids_of};
+use gpuslice_core::reservation::{Reservation, State};
+use gpuslice_core::time::Timestamp;
+use gpuslice_platform::ports::{Event, Item, Result, Write};
+use gpuslice_platform::store::{Part, Record, Snapshot, directory};
+use gpuslice_platform::wire::{events, row};
+
+use crate::Service;
+
+/// What commits along with a ledger, besides what follows from it.
+#[derive(Default)]
+pub struct Extras {
+    /// Reservations taken from the inbox, as their rows show them.
+    pub admitted: BTreeMap<ReservationId, Reservation>,
+    /// Writes that commit together with a reservation's own change.
+    pub bound: BTreeMap<ReservationId, Vec<Write>>,
+    /// Writes that may commit after the rest.
+    pub loose: Vec<Write>,
+}
+
+pub struct Committed {
+    pub snapshot: Rc<Snapshot>,
+    /// For [`Service::announce`], which the caller can run beside its other effects.
+    pub events: Vec<Event>,
+}
+
+/// A large commit goes in parts, in this order, so that devices are never given before they are
+/// given up, and those who only move up the queue hold up nobody.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    Change,
+    Restart,
+    Start,
+    Outlook,
+}
+
+#[derive(Default)]
+struct Consequences {
+    /// Each changed status: the row as it now is, and the status that it had.
+    statuses: Vec<(Item, &'static str)>,
+    capacity_changed: bool,
+}
+
+impl Service {
+    /// Writes nothing if nothing changed. `Fault::Unmet` and `Fault::Conflict` mean that another
+    /// invocation got there first: read again.
+    pub async fn commit(
+        &self,
+        before: &Rc<Snapshot>,
+        mut after: Ledger,
+        mut extras: Extras,
+    ) -> Result<Committed> {
+        let now = self.now();
+        let mut consequences = Consequences::default();
+        let mut parts = node_parts(&before.ledger, &mut after);
+        consequences.capacity_changed = !parts.is_empty();
+
+        let rules = self.rules();
+        let is_finished = |reservation: &&Reservation| after.is_finished(reservation, &rules, now);
+        let finished: BTreeSet<_> =
+            after.reservations.values().filter(is_finished).map(|done| done.id().clone()).collect();
+        let has_changed = |member: &&Reservation| {
+            finished.contains(member.id())
+                || before.ledger.reservations.get(member.id()) != Some(member)
+        };
+        let changed_units: Vec<_> = after
+            .units()
+            .iter()
+            .filter(|unit| unit.iter().any(has_changed))
+            .map(|unit| ids_of(unit))
+            .collect();
+
+        let mut ranked = Vec::new();
+        for unit in changed_units {
+            let (mut part, mut urgency) = (Part::default(), Urgency::Outlook);
+            for id in &unit {
+                let old = before.ledger.reservations.get(id).or(extras.admitted.get(id));
+                let (old, new) = old
+                    .zip(after.reservations.get_mut(id))
+                    .expect("reservations enter through the inbox");
+                urgency = urgency.min(urgency_of(old, new));
+                part.writes.extend(self.consequences_of(old, new, now, &mut consequences));
+                part.writes.extend(extras.bound.remove(id).unwrap_or_default());
+                if finished.contains(id) {
+                    after.reservations.remove(id);
+                    part.writes.push(directory::give_up_name(id));
+                }
+                part.record(Record::Reservation(id, after.reservations.get(id)));
+            }
+            ranked.push((urgency, part));
+        }
+        ranked.sort_by_key(|(urgency, _)| *urgency);
+        parts.extend(ranked.into_iter().map(|(_, part)| part));
+        parts.extend(extras.bound.into_values().flatten().chain(extras.loose).map(Part::from));
+
+        if parts.is_empty() && after.agenda == before.ledger.agenda {
+            return Ok(Committed { snapshot: before.clone(), events: Vec::new() });
+        }
+        let snapshot = self.store.commit(before, after, parts).await?;
+        let mut events: Vec<_> = consequences
+            .statuses
+            .iter()
+            .map(|(row, was)| status_event(row, Some(was), now))
+            .collect();
+        if consequences.capacity_changed {
+            events.push(events::capacity_changed(&before.pool, self.now()));
+        }
+        Ok(Committed { snapshot, events })
+    }
+
+    fn consequences_of(
+        &self,
+        old: &Reservation,
+        new: &mut Reservation,
+        now: Timestamp,
+        noted: &mut Consequences,
+    ) -> Vec<Write> {
+        let mut writes = Vec::from_iter(
+            self.rows().change(old, new, now).map(|update| row::key(old.id()).update(update)),
+        );
+        if old.state.ending().is_none() && new.state.ending().is_some() {
+            writes.push(directory::leave(&new.request));
+        }
+        if row::status(old) != row::status(new) {
+            noted.statuses.push((self.rows().picture(new), row::status(old)));
+        }
+        let demand = |of: &Reservation| {
+            (of.state.placement().is_some(), row::status(of) == "queued", of.attempt, of.duration)
+        };
+        noted.capacity_changed |= demand(old) != demand(new);
+        writes
+    }
+}
+
+/// Also logs the change, with the reservation's ID.
+pub(crate) fn status_event(row: &Item, previous_status: Option<&str>, at: Timestamp) -> Event {
+    let event = events::reservation_changed(row, previous_status, at);
+    let field = |name: &str| event.detail[name].as_str().unwrap_or_default();
+    tracing::info!(
+        reservation_id = field("reservation_id"),
+        user = field("user_id"),
+        status = field("status"),
+        "{}",
+        field("message")
+    );
+    event
+}
+
+fn urgency_of(old: &Reservation, new: &Reservation) -> Urgency {
+    match (&old.state, &new.state) {
+        (State::Queued(_), State::Queued(_)) => Urgency::Outlook,
+        (State::Queued(_), State::Preparing(_)) => Urgency::Start,
+        _ if new.attempt > old.attempt => Urgency::Restart,
+        _ => Urgency::Change,
+    }
+}
+
+fn node_parts(before: &Ledger, after: &mut Ledger) -> Vec<Part> {
+    after.nodes.retain(|_, record| *record != NodeRecord::default());
+    let names: BTreeSet<_> = before.nodes.keys().chain(after.nodes.keys()).collect();
+    let part = |name: &String| {
+        let mut part = Part::default();
+        part.record(Record::Node(name, after.nodes.get(name)));
+        part
+    };
+    names
+        .into_iter()
+        .filter(|name| before.nodes.get(*name) != after.nodes.get(*name))
+        .map(part)
+        .collect()
+}

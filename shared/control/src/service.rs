@@ -1,0 +1,137 @@
+//! What a process keeps between invocations, and what one invocation adds to it.
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use gpuslice_core::catalog::{Catalog, Machine};
+use gpuslice_core::fleet::Fleet;
+use gpuslice_core::id::ReservationId;
+use gpuslice_core::lifecycle::Rules;
+use gpuslice_core::lifecycle::schedule::Scene;
+use gpuslice_core::plan::Allowances;
+use gpuslice_core::time::Timestamp;
+use gpuslice_platform::devbox::Template;
+use gpuslice_platform::inventory::{Inventory, Viewpoint};
+use gpuslice_platform::lambda::{self, Call};
+use gpuslice_platform::ports::{Collection, Event, Kind, Outside, Result};
+use gpuslice_platform::settings::{Settings, read_text};
+use gpuslice_platform::store::Store;
+use gpuslice_platform::wire::row::Rows;
+use serde_json::Value;
+
+/// Left at the end of an invocation, to commit what was done and arrange the next pass.
+const WIND_DOWN: Duration = Duration::from_secs(8);
+
+pub struct Service {
+    pub settings: Settings,
+    pub catalog: Catalog,
+    pub template: Template,
+    pub outside: Outside,
+    pub store: Store,
+}
+
+pub struct Invocation<'a> {
+    pub service: &'a Service,
+    pub call: Call,
+}
+
+/// The whole of a function's `main`: builds the clients once, and lends them to each invocation.
+pub async fn serve(
+    pass: impl AsyncFn(&Invocation<'_>, Value) -> Result<Value>,
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let service = Service::from_env().await?;
+    lambda::serve(async |call, event| pass(&Invocation { service: &service, call }, event).await)
+        .await
+}
+
+impl Service {
+    pub async fn from_env() -> anyhow::Result<Self> {
+        let settings = Settings::from_env()?;
+        let outside = Outside::connect(&settings).await;
+        Self::new(settings.load_catalog()?, settings, outside)
+    }
+
+    pub fn new(catalog: Catalog, settings: Settings, outside: Outside) -> anyhow::Result<Self> {
+        let overlay = settings.pod_overlay.as_deref().map(read_text).transpose()?;
+        let template = Template::new(&settings, overlay.as_deref())?;
+        Ok(Self { store: Store::new(outside.tables.clone()), settings, catalog, template, outside })
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.outside.clock.now()
+    }
+
+    pub fn rules(&self) -> Rules {
+        let settings = &self.settings;
+        Rules {
+            allowances: Allowances {
+                startup: settings.startup,
+                grace: settings.grace,
+                reslice: settings.reslice,
+            },
+            incomplete_group: settings.group,
+            queued: settings.queued,
+            preparing: settings.preparing,
+            unschedulable: settings.unschedulable,
+            failing_start: settings.image_pull,
+            node_loss: settings.node_loss,
+        }
+    }
+
+    pub fn rows(&self) -> Rows<'_> {
+        Rows { settings: &self.settings, catalog: &self.catalog }
+    }
+
+    pub fn machine(&self, pool: &str) -> Option<&Machine> {
+        self.catalog.machines().find(|machine| machine.name == pool)
+    }
+
+    pub fn pods(&self) -> Collection<'_> {
+        Kind::POD.within(&self.settings.namespace)
+    }
+
+    /// `is_claimed` says whether the ledger accounts for a reservation's devices on a node.
+    pub fn fleet(
+        &self,
+        inventory: &Inventory,
+        machine: &Machine,
+        is_claimed: &dyn Fn(&ReservationId, &str) -> bool,
+    ) -> Fleet {
+        let (catalog, namespace, tolerations) =
+            (&self.catalog, &self.settings.namespace, self.template.tolerations());
+        inventory.fleet(machine, Viewpoint { catalog, namespace, tolerations, is_claimed })
+    }
+
+    pub fn scene<'a>(
+        &'a self,
+        machine: &'a Machine,
+        fleet: &'a Fleet,
+        now: Timestamp,
+    ) -> Scene<'a> {
+        Scene { catalog: &self.catalog, machine, fleet, allowances: self.rules().allowances, now }
+    }
+
+    /// Events report what is committed already, so failing to send them fails nothing.
+    pub async fn announce(&self, events: Vec<Event>) {
+        if !events.is_empty()
+            && let Err(fault) = self.outside.events.publish(events).await
+        {
+            tracing::warn!(%fault, "events were lost");
+        }
+    }
+}
+
+impl Invocation<'_> {
+    /// Whether more work may be begun.
+    pub fn has_time(&self) -> bool {
+        self.now() + WIND_DOWN < self.call.deadline
+    }
+}
+
+impl Deref for Invocation<'_> {
+    type Target = Service;
+
+    fn deref(&self) -> &Service {
+        self.service
+    }
+}

@@ -1,0 +1,102 @@
+//! The reservation-expiry function: the safety net under every follow-up.
+//!
+//! Its cost depends on what is live, never on how many reservations have ended.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::future::join_all;
+use gpuslice_core::id::ReservationId;
+use gpuslice_platform::inventory::Inventory;
+use gpuslice_platform::objects::Pod;
+use gpuslice_platform::ports::{Queue, Result};
+use gpuslice_platform::store::directory;
+use gpuslice_platform::wire::row;
+use serde_json::{Value, json};
+
+use crate::{Invocation, intake, pool};
+
+/// Dead letters stay for the operator. Hiding those that were answered lets the next sweep reach others.
+const HIDE_DEAD_LETTERS: Duration = Duration::from_secs(15 * 60);
+const MAX_DEAD_LETTER_BATCHES: usize = 20;
+
+pub async fn handle(invocation: &Invocation<'_>, _event: Value) -> Result<Value> {
+    sweep(invocation).await.map(|pools| json!({ "pools": pools }))
+}
+
+/// Does all that it can, then returns the first fault, or how many pools there are.
+pub async fn sweep(invocation: &Invocation<'_>) -> Result<usize> {
+    let (survey, known, answered) = futures::join!(
+        invocation.outside.cluster.inventory(),
+        invocation.store.pools(),
+        answer_dead_letters(invocation)
+    );
+    // A type that has left the catalog still has reservations to end.
+    let pools: BTreeSet<_> =
+        invocation.catalog.machines().map(|machine| machine.name.clone()).chain(known?).collect();
+    let mut outcomes =
+        join_all(pools.iter().map(|pool| pool::sweep(invocation, pool, survey.as_ref().ok())))
+            .await;
+    outcomes.push(match &survey {
+        Ok(survey) => remove_orphans(invocation, survey).await,
+        Err(fault) => Err(fault.clone()),
+    });
+    outcomes.push(answered);
+    outcomes.into_iter().collect::<Result<()>>().map(|()| pools.len())
+}
+
+async fn answer_dead_letters(invocation: &Invocation<'_>) -> Result<()> {
+    for _ in 0..MAX_DEAD_LETTER_BATCHES {
+        let letters =
+            invocation.outside.queues.peek(Queue::DeadRequests, HIDE_DEAD_LETTERS).await?;
+        if letters.is_empty() {
+            break;
+        }
+        for letter in letters {
+            intake::answer_dead(invocation, &letter).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes the pods that a stalled invocation made after their claims had ended.
+async fn remove_orphans(invocation: &Invocation<'_>, survey: &Inventory) -> Result<()> {
+    let ledgers = invocation.store.load_all().await?;
+    for pod in &survey.pods {
+        let Some(id) = pod.metadata.reservation(&invocation.settings.namespace) else { continue };
+        let is_claimed = ledgers
+            .values()
+            .filter_map(|snapshot| snapshot.ledger.reservations.get(&id))
+            .any(|owner| pod.is_claimed_by(owner));
+        if !is_claimed
+            && pod.metadata.deletion_timestamp.is_none()
+            && is_orphan(invocation, &id, pod).await?
+        {
+            tracing::warn!(reservation_id = %id, pod = pod.metadata.name, "deleting a pod that has no claim");
+            invocation
+                .outside
+                .cluster
+                .delete(invocation.pods(), &pod.metadata.name, &pod.metadata.uid, None)
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+/// Deleting a pod loses someone's work, so each step of the proof is a read of its own.
+async fn is_orphan(invocation: &Invocation<'_>, id: &ReservationId, pod: &Pod) -> Result<bool> {
+    let tables = &*invocation.outside.tables;
+    // With no row of ours, it is another deployment's, or is about to be adopted.
+    if !tables.get(row::key(id)).await?.is_some_and(|row| row::is_ours(&row)) {
+        return Ok(false);
+    }
+    let Some(holder) = directory::name_holder(tables, id).await?.filter(|holder| holder.id == *id)
+    else {
+        return Ok(true);
+    };
+    Ok(invocation
+        .store
+        .reservation(&holder.pool, id)
+        .await?
+        .is_some_and(|owner| !pod.is_claimed_by(&owner)))
+}
