@@ -71,6 +71,8 @@ class Processes:
                 start_new_session=True,
             )
         record.write_text(json.dumps({"pid": process.pid, "command": argv, "env": env}))
+        # Its environment cannot be read until the kernel has finished loading it.
+        wait_for(f"{name} to load", lambda: self.find(name) or process.poll() is not None)
 
     def find(self, name: str) -> psutil.Process | None:
         record = self.records / f"{name}.json"
