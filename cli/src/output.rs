@@ -1,0 +1,81 @@
+//! All that the command prints: tables for people, or one JSON value for scripts.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+pub use comfy_table::Color;
+use comfy_table::{Attribute, Cell, CellAlignment, ContentArrangement, Table, presets};
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `data` as JSON, or what `describe` makes of it.
+    pub fn show<T: Serialize>(
+        self,
+        data: &T,
+        describe: impl FnOnce(&T) -> String,
+    ) -> io::Result<()> {
+        print(&if self.json { serde_json::to_string_pretty(data)? } else { describe(data) })
+    }
+}
+
+/// A reader that has left is no fault, and must not change the exit code.
+pub fn print(text: &str) -> io::Result<()> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
+/// Progress and errors, on standard error.
+pub fn remark(text: impl Display) {
+    for line in text.to_string().lines() {
+        // There is nowhere left to report a failure to.
+        let _ = writeln!(io::stderr(), "{}", plain(line));
+    }
+}
+
+/// Text that can neither send a terminal codes nor reorder the rest of its line.
+pub fn plain(text: &str) -> String {
+    let is_code = |character: char| {
+        character.is_control()
+            || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.replace(is_code, " ")
+}
+
+/// A table that wraps to the terminal, and has colour only there.
+pub fn table(header: &[&str]) -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
+    table.set_header(header.iter().map(|title| Cell::new(title).add_attribute(Attribute::Bold)));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table
+}
+
+pub fn cell(text: impl Display) -> Cell {
+    lines([text])
+}
+
+pub fn lines(lines: impl IntoIterator<Item = impl Display>) -> Cell {
+    let lines: Vec<_> = lines.into_iter().map(|line| plain(&line.to_string())).collect();
+    Cell::new_owned(lines.join("\n"))
+}
+
+pub fn figure(number: impl Display) -> Cell {
+    cell(number).set_alignment(CellAlignment::Right)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_holds_no_terminal_code() {
+        assert_eq!(cell("a\u{1b}[2J\u{9b}b\r\n\u{202e}c").content(), "a [2J b   c");
+    }
+}
