@@ -5,15 +5,15 @@
 //! the Secret the pod's owner in turn, since EKS does not promise to apply a NetworkPolicy to a pod
 //! without one. The garbage collector copes with the cycle.
 
-use futures::future::{OptionFuture, try_join_all};
+use futures::future::try_join_all;
 use futures::try_join;
 use gpuslice_core::reservation::Ports;
 use serde_json::{Value, json};
 
-use super::parts::{self, Door, Part};
+use super::parts::{self, Door, Opened, Part};
 use super::pod::GATE;
-use super::secret::{JUPYTER_ON, REVISION};
-use super::{Spec, Template};
+use super::secret::{JUPYTER_ON, JUPYTER_SERVICE, REVISION};
+use super::{SSH_PORT, Spec, Template};
 use crate::inventory::dra::claim_specs;
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
 use crate::ports::{Cluster, Collection, Fault, Kind, Result};
@@ -30,10 +30,16 @@ impl Template {
     }
 
     /// Brings a running box to `reservation.wanted`, unless it has a later revision already.
-    /// Returns Jupyter's port, if Jupyter is on.
+    /// Returns Jupyter's port, if Jupyter is on. A box with no Secret gives `Fault::Refused`.
     pub async fn update(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<Option<u16>> {
         let secrets = Kind::SECRET.within(&self.namespace);
-        let secret = fetch(cluster, secrets, &spec.secret_name()).await.map_err(races_pass)?;
+        let secret = cluster.get(secrets, &spec.secret_name()).await?.ok_or_else(|| {
+            Fault::Refused(
+                "this box cannot be changed, since gpuslice did not start it or its Secret was \
+                 deleted; reserve a new one"
+                    .into(),
+            )
+        })?;
         let owner = secret["metadata"]["ownerReferences"][0].clone();
         let site = Site { template: self, cluster, spec, owner };
         site.change(secret).await.map_err(races_pass)
@@ -84,7 +90,6 @@ impl Site<'_> {
         let metadata = &mut object["metadata"];
         metadata["labels"] = self.spec.labels();
         metadata["ownerReferences"] = json!([self.owner]);
-        metadata["annotations"][REVISION] = self.revision().to_string().into();
         let found = self.cluster.ensure(self.all(kind), &object).await?;
         if found["metadata"]["ownerReferences"][0]["uid"] != self.owner["uid"] || is_leaving(&found)
         {
@@ -94,24 +99,27 @@ impl Site<'_> {
     }
 
     async fn doors_and_secret(&self) -> Result<(Value, Ports)> {
-        let jupyter = self.spec.reservation.wanted.jupyter;
-        let doors = async {
-            let lab = OptionFuture::from(jupyter.then(|| self.open(Door::Jupyter)));
-            let (ssh, jupyter) = try_join!(self.open(Door::Ssh), async { lab.await.transpose() })?;
-            Ok(Ports { ssh, jupyter })
-        };
-        let secret = |ports| self.own(self.template.secret(self.spec, ports));
-        if jupyter || self.template.on_host_network(self.spec) {
-            let ports = doors.await?;
-            Ok((secret(ports).await?, ports))
+        let doors = async { try_join!(self.open(Door::Ssh), self.open_jupyter()) };
+        let secret = |ssh, jupyter| self.own(self.template.secret(self.spec, ssh, jupyter));
+        if self.spec.reservation.wanted.jupyter || self.template.on_host_network(self.spec) {
+            let (ssh, jupyter) = doors.await?;
+            let ports = Ports { ssh: ssh.port, jupyter: jupyter.as_ref().map(|door| door.port) };
+            Ok((secret(ssh.port, jupyter).await?, ports))
         } else {
-            // The usual box need not know its ports, which saves a round trip.
-            try_join!(secret(Ports { ssh: super::SSH_PORT, jupyter: None }), doors)
+            // The usual box need not know its NodePort, which saves a round trip.
+            let (secret, (ssh, _)) = try_join!(secret(SSH_PORT, None), doors)?;
+            Ok((secret, Ports { ssh: ssh.port, jupyter: None }))
         }
     }
 
-    /// Returns the door's port on the node.
-    async fn open(&self, door: Door) -> Result<u16> {
+    async fn open_jupyter(&self) -> Result<Option<Opened>> {
+        if !self.spec.reservation.wanted.jupyter {
+            return Ok(None);
+        }
+        self.open(Door::Jupyter).await.map(Some)
+    }
+
+    async fn open(&self, door: Door) -> Result<Opened> {
         let service = self.own(door.service(self.spec)).await?;
         let mut entry = service["spec"]["ports"][0].clone();
         let name = door.service_name(self.spec);
@@ -123,7 +131,7 @@ impl Site<'_> {
             let patch = unless_changed(&service, json!({ "spec": { "ports": [entry] } }));
             self.cluster.patch(self.all(Kind::SERVICE), &name, &patch).await?;
         }
-        Ok(port)
+        Ok(Opened { port, service_uid: service["metadata"]["uid"].clone() })
     }
 
     /// Lets the scheduler have the pod.
@@ -165,41 +173,35 @@ impl Site<'_> {
     async fn change_from(&self, secret: &Value) -> Result<Option<u16>> {
         let was_on = secret["metadata"]["annotations"][JUPYTER_ON] == "true";
         let superseded = revision_of(secret) > self.revision();
-        let mut port = None;
-        if self.spec.reservation.wanted.jupyter && (was_on || !superseded) {
-            if !was_on {
-                // Whoever switched Jupyter off may be about to delete the old Service.
-                self.close_jupyter().await?;
-            }
-            port = Some(self.open(Door::Jupyter).await?);
+        if !was_on {
+            self.close_jupyter(secret).await?;
         }
+        let jupyter = if was_on || !superseded { self.open_jupyter().await? } else { None };
+        let port = jupyter.as_ref().map(|door| door.port);
         if superseded {
             return Ok(port);
         }
-        let files = unless_changed(secret, self.template.changing_files(self.spec, port));
+        let files = unless_changed(secret, self.template.changing_files(self.spec, jupyter));
         self.cluster.patch(self.all(Kind::SECRET), &self.spec.secret_name(), &files).await?;
 
         // The kubelet refreshes a pod's Secrets when the pod changes; otherwise only each minute.
         let touch =
             json!({ "metadata": { "annotations": { REVISION: self.revision().to_string() } } });
-        let pod = self.spec.pod_name();
-        let close = async { if port.is_none() { self.close_jupyter().await } else { Ok(()) } };
-        try_join!(self.cluster.patch(self.all(Kind::POD), &pod, &touch), close)?;
+        self.cluster.patch(self.all(Kind::POD), &self.spec.pod_name(), &touch).await?;
+        if was_on && port.is_none() {
+            self.close_jupyter(secret).await?;
+        }
         Ok(port)
     }
 
-    /// Deletes Jupyter's Service, if an earlier revision made it.
-    async fn close_jupyter(&self) -> Result<()> {
-        let (services, name) = (self.all(Kind::SERVICE), Door::Jupyter.service_name(self.spec));
-        let Some(service) = self.cluster.get(services, &name).await? else { return Ok(()) };
-        let metadata = &service["metadata"];
-        let ours = metadata["ownerReferences"][0]["uid"] == self.owner["uid"];
-        match metadata["uid"].as_str() {
-            Some(uid) if ours && revision_of(&service) < self.revision() => {
-                self.cluster.delete(services, &name, uid, None).await
-            }
-            _ => Ok(()),
-        }
+    /// Deletes the Service that Jupyter had before it was switched off. That one is never used
+    /// again, so a late delete cannot take away the Service of a later revision.
+    async fn close_jupyter(&self, secret: &Value) -> Result<()> {
+        let Some(uid) = secret["metadata"]["annotations"][JUPYTER_SERVICE].as_str() else {
+            return Ok(());
+        };
+        let name = Door::Jupyter.service_name(self.spec);
+        self.cluster.delete(self.all(Kind::SERVICE), &name, uid, None).await
     }
 }
 

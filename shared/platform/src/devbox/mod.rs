@@ -4,6 +4,7 @@
 //! box: it follows its Secret, which also carries its start-up scripts.
 
 mod apply;
+mod locate;
 mod overlay;
 mod parts;
 mod pod;
@@ -18,9 +19,9 @@ use gpuslice_core::reservation::Reservation;
 use k8s_openapi::api::core::v1::Toleration;
 use serde_json::{Value, json};
 
+pub use self::locate::locate;
 use self::overlay::Overlay;
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
-use crate::ports::Kind;
 use crate::settings::{HostNetwork, Settings};
 
 /// Where a box with a network of its own listens. The namespace's NetworkPolicy opens these two.
@@ -124,7 +125,3 @@ impl Spec<'_> {
         })
     }
 }
-
-/// The kinds of which a box has an object that its pod does not own. Each carries the reservation
-/// and attempt labels, and the sweep deletes those whose reservation has no claim.
-pub const UNOWNED_KINDS: &[Kind] = &[];

@@ -14,6 +14,8 @@ use crate::ports::{Fault, Kind, Result};
 /// all pods named `gpu-dev-*` the union of their policies, so what is opened to a group is opened
 /// on every box.
 pub const PEER_PORTS: RangeInclusive<u16> = 61000..=65535;
+/// torchrun's default for its `c10d` back end.
+const RENDEZVOUS_PORT: u16 = 29400;
 
 /// An object that still lacks its labels and owner.
 pub struct Part {
@@ -35,6 +37,12 @@ impl Part {
 pub enum Door {
     Ssh,
     Jupyter,
+}
+
+pub struct Opened {
+    /// On the node.
+    pub port: u16,
+    pub service_uid: Value,
 }
 
 impl Door {
@@ -96,7 +104,8 @@ pub fn of_group(spec: Spec<'_>) -> Result<Vec<Part>> {
     }
     let members = json!({ "matchLabels": { MULTINODE_LABEL: spec.id() } });
     let range = |protocol| json!({ "protocol": protocol, "port": PEER_PORTS.start(), "endPort": PEER_PORTS.end() });
-    let ports = json!([{ "protocol": "TCP", "port": MASTER_PORT }, range("TCP"), range("UDP")]);
+    let single = |port| json!({ "protocol": "TCP", "port": port });
+    let ports = [single(MASTER_PORT), single(RENDEZVOUS_PORT), range("TCP"), range("UDP")];
     let policy = json!({ "spec": {
         "podSelector": members,
         "policyTypes": ["Ingress", "Egress"],

@@ -172,6 +172,9 @@ impl Template {
                 variable("MULTINODE_SIZE", hosts.len()),
                 variable("MASTER_ADDR", &hosts[0]),
                 variable("MASTER_PORT", MASTER_PORT),
+                // Open MPI does not take ephemeral ports: it counts up from 1024.
+                variable("OMPI_MCA_btl_tcp_port_min_v4", PEER_PORTS.start()),
+                variable("OMPI_MCA_btl_tcp_port_range_v4", PEER_PORTS.len() - 1),
             ]);
         }
         variables.into()

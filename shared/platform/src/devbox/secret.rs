@@ -3,18 +3,19 @@
 use std::net::SocketAddr;
 
 use gpuslice_core::catalog::DeviceKind;
-use gpuslice_core::reservation::Ports;
 use gpuslice_core::time::spoken;
 use serde_json::{Value, json};
 
-use super::parts::Part;
+use super::parts::{Opened, Part};
 use super::{HOST_PEER_PORT, JUPYTER_PORT, SSH_PORT, Spec, Template};
 use crate::ports::Kind;
 
-/// The revision of the `Setup` that an object was written for.
+/// On the Secret and the pod: the revision of the `Setup` that was last written.
 pub const REVISION: &str = "gpuslice/revision";
 /// On the Secret: `true` while it has Jupyter on.
 pub const JUPYTER_ON: &str = "gpuslice/jupyter";
+/// On the Secret: the UID of the Service that Jupyter has, or last had.
+pub const JUPYTER_SERVICE: &str = "gpuslice/jupyter-service";
 
 macro_rules! scripts {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("scripts/", $name)))),*] };
@@ -35,13 +36,13 @@ const SCRIPTS: [(&str, &str); 11] = scripts!(
 );
 
 impl Template {
-    pub(super) fn secret(&self, spec: Spec<'_>, ports: Ports) -> Part {
+    pub(super) fn secret(&self, spec: Spec<'_>, ssh_port: u16, jupyter: Option<Opened>) -> Part {
         let (ssh_ports, peer_port) = match (self.on_host_network(spec), spec.peers.is_empty()) {
             (false, _) => (SSH_PORT.to_string(), SSH_PORT),
-            (true, true) => (ports.ssh.to_string(), ports.ssh),
-            (true, false) => (format!("{} {HOST_PEER_PORT}", ports.ssh), HOST_PEER_PORT),
+            (true, true) => (ssh_port.to_string(), ssh_port),
+            (true, false) => (format!("{} {HOST_PEER_PORT}", ssh_port), HOST_PEER_PORT),
         };
-        let mut secret = self.changing_files(spec, ports.jupyter);
+        let mut secret = self.changing_files(spec, jupyter);
         let files = &mut secret["stringData"];
         files["ssh_ports"] = format!("{ssh_ports}\n").into();
         files["peer_port"] = format!("{peer_port}\n").into();
@@ -53,17 +54,17 @@ impl Template {
     }
 
     /// What `reservation.wanted` decides of the Secret, in the form of a patch.
-    pub(super) fn changing_files(&self, spec: Spec<'_>, jupyter_port: Option<u16>) -> Value {
+    pub(super) fn changing_files(&self, spec: Spec<'_>, door: Option<Opened>) -> Value {
         let wanted = &spec.reservation.wanted;
         let expires = wanted.expires.map(|end| end.secs().to_string());
-        let jupyter = jupyter_port.map(|port| {
+        let jupyter = door.as_ref().map(|&Opened { port, .. }| {
             let inside = if self.on_host_network(spec) { port } else { JUPYTER_PORT };
             match spec.placement.address {
                 Some(address) => format!("{inside} http://{}", SocketAddr::new(address, port)),
                 None => format!("{inside} http://{}:{port}", spec.placement.node),
             }
         });
-        json!({
+        let mut patch = json!({
             "metadata": { "annotations": {
                 REVISION: wanted.revision.to_string(),
                 JUPYTER_ON: jupyter.is_some().to_string(),
@@ -73,7 +74,11 @@ impl Template {
                 "expires": expires.unwrap_or_default() + "\n",
                 "jupyter": jupyter.unwrap_or_default() + "\n",
             },
-        })
+        });
+        if let Some(door) = door {
+            patch["metadata"]["annotations"][JUPYTER_SERVICE] = door.service_uid;
+        }
+        patch
     }
 }
 

@@ -8,12 +8,14 @@ GROUP=/etc/gpuslice/group
 # Outlives a restart of the container.
 STATE=/run/gpuslice
 TOOLS=/opt/gpuslice/bin
+# A set-user-ID setpriv, in the image's own file system since volumes may be mounted nosuid.
+BECOME=/usr/local/libexec/gpu-dev-setpriv
 DEV_ID=1081
 DEV_HOME=/home/dev
 
-# Replaces a file with standard input, so that no reader sees half of it.
-replace() {
-    cat >"$1.new" && mv -f "$1.new" "$1"
+# give_dev MODE FILE: replaces the file with standard input, so that no reader sees half of it.
+give_dev() {
+    cat >"$2.new" && chown "$DEV_ID:$DEV_ID" "$2.new" && chmod "$1" "$2.new" && mv -f "$2.new" "$2"
 }
 
 # Becomes a command run as dev, with the environment of an SSH session.

@@ -1,4 +1,4 @@
-# shellcheck shell=busybox
+# shellcheck shell=busybox disable=SC3028 # The toolkit has EPOCHSECONDS.
 # What start.sh does every second. When nothing has changed, none of it starts a process.
 
 WARNING_MINUTES='30 15 5'
@@ -24,7 +24,7 @@ keep_sshd() {
 find_peers() {
     [ -n "$MULTINODE_HOSTS" ] || return
     if [ "$GROUP/key" -nt "$STATE/group_key" ] || [ ! -f "$STATE/group_key" ]; then
-        install -m 600 -o $DEV_ID "$GROUP/key" "$STATE/group_key"
+        give_dev 600 "$STATE/group_key" <"$GROUP/key"
     fi
     [ ! -f "$STATE/peers" ] || return
 
@@ -35,7 +35,7 @@ find_peers() {
         addresses=${addresses:+$addresses,}$address
     done
     read -r port <"$BOX/peer_port"
-    replace "$STATE/ssh_config" <<EOF
+    give_dev 644 "$STATE/ssh_config" <<EOF
 Host ${MULTINODE_HOSTS//,/ } ${addresses//,/ }
     User dev
     Port $port
@@ -44,13 +44,9 @@ Host ${MULTINODE_HOSTS//,/ } ${addresses//,/ }
     UserKnownHostsFile /dev/null
     LogLevel ERROR
 EOF
-    for address in ${addresses//,/ }; do echo "$address slots=$slots"; done | give_dev hostfile
-    echo "export MULTINODE_IPS=$addresses MASTER_IP=${addresses%%,*}" | replace "$STATE/peers"
-}
-
-# Writes standard input to a file in the home directory.
-give_dev() {
-    replace "$DEV_HOME/$1" && chown $DEV_ID:$DEV_ID "$DEV_HOME/$1"
+    for address in ${addresses//,/ }; do echo "$address slots=$slots"; done |
+        give_dev 644 "$DEV_HOME/hostfile"
+    echo "export MULTINODE_IPS=$addresses MASTER_IP=${addresses%%,*}" | give_dev 644 "$STATE/peers"
 }
 
 follow_end_time() {
@@ -63,12 +59,12 @@ follow_end_time() {
     done
     [ "$warned" != "${due:+$due $expires}" ] || return
 
-    rm -f $DEV_HOME/WARN_EXPIRES_IN_*MIN.txt "$STATE/warning"
+    rm -f "$DEV_HOME"/WARN_EXPIRES_IN_*MIN.txt "$STATE/warning"
     if [ -n "$due" ]; then
         text="This box ends within $due minutes, at $(end_time)."
         text="$text To keep it: gpu-dev edit ${GPU_DEV_RESERVATION_ID:0:8} --extend 1"
-        echo "$text" | replace "$STATE/warning"
-        echo "$text" | give_dev "WARN_EXPIRES_IN_${due}MIN.txt"
+        echo "$text" | give_dev 644 "$STATE/warning"
+        echo "$text" | give_dev 644 "$DEV_HOME/WARN_EXPIRES_IN_${due}MIN.txt"
     elif [ "$warned" != unknown ]; then
         text="Extended: this box now ends at $(end_time)."
     fi
@@ -93,8 +89,7 @@ follow_jupyter() {
     ! kill -0 "$jupyter_pid" 2>/dev/null || return
 
     if [ ! -s "$STATE/jupyter_token" ]; then
-        head -c 24 /dev/urandom | xxd -p |
-            install -m 600 -o $DEV_ID /dev/stdin "$STATE/jupyter_token"
+        head -c 24 /dev/urandom | xxd -p | give_dev 600 "$STATE/jupyter_token"
     fi
     local token
     read -r token <"$STATE/jupyter_token"

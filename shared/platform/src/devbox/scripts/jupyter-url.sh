@@ -16,7 +16,7 @@ for second in $("$TOOLS/seq" 90); do
         [ "$second" -lt 10 ] ||
             fail "Jupyter is off. Run: gpu-dev edit ${GPU_DEV_RESERVATION_ID:0:8} --enable-jupyter"
     elif ! "$BOX/login.sh" -lc 'command -v jupyter-lab' >/dev/null; then
-        fail "This image has no jupyter-lab. Run 'sudo pip install jupyterlab'; it then starts."
+        fail "This image has no jupyter-lab. Install jupyterlab in the box; it then starts by itself."
     elif [ -s "$STATE/jupyter_token" ] && "$TOOLS/nc" 127.0.0.1 "$port" -e "$TOOLS/true" 2>/dev/null; then
         echo "$url/lab?token=$("$TOOLS/cat" "$STATE/jupyter_token")"
         exit 0

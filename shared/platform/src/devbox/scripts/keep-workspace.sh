@@ -6,4 +6,4 @@
 
 [ -d /workspace ] || exit 0
 "$TOOLS/cp" -a /workspace/. /mnt/gpuslice-workspace/ &&
-    "$TOOLS/chown" -hR $DEV_ID:$DEV_ID /mnt/gpuslice-workspace
+    "$TOOLS/chown" -hR "$DEV_ID:$DEV_ID" /mnt/gpuslice-workspace

@@ -31,12 +31,12 @@ add_line() {
 }
 
 allow_sudo() {
-    mkdir -p /etc/sudoers.d /usr/local/libexec
+    mkdir -p /etc/sudoers.d "${BECOME%/*}"
     printf '%s\n' 'dev ALL=(ALL) NOPASSWD: ALL' 'Defaults:dev !fqdn' >/etc/sudoers.d/gpu-dev
     chmod 440 /etc/sudoers.d/gpu-dev
     # Last on PATH, so an image's own sudo wins, even one that is installed later.
     ln -sf "$BOX/sudo.sh" "$STATE/bin/sudo"
-    install -m 4750 -g $DEV_ID "$TOOLS/setpriv" /usr/local/libexec/gpu-dev-setpriv
+    cp "$TOOLS/setpriv" "$BECOME" && chgrp "$DEV_ID" "$BECOME" && chmod 4750 "$BECOME"
 }
 
 # Through the image's files, so that the user's own dotfiles stay theirs.
@@ -53,9 +53,9 @@ hook_shells() {
 # No chown is recursive: a disk can hold millions of files.
 prepare_home() {
     mkdir -p /tmp && chmod 1777 /tmp
-    chown $DEV_ID:$DEV_ID $DEV_HOME /workspace
-    chmod go-w $DEV_HOME
-    [ ! -d /shared-personal ] || chown $DEV_ID:$DEV_ID /shared-personal 2>/dev/null
+    chown "$DEV_ID:$DEV_ID" "$DEV_HOME" /workspace
+    chmod go-w "$DEV_HOME"
+    [ ! -d /shared-personal ] || chown "$DEV_ID:$DEV_ID" /shared-personal 2>/dev/null
 
     [ ! -e "$STATE/dotfiles-done" ] || return
     local source target
@@ -67,7 +67,7 @@ prepare_home() {
             ! cmp -s "$source" "$target" || continue
             mv "$target" "$target.before-${GPU_DEV_RESERVATION_ID:0:8}" || continue
         fi
-        install -m 644 -o $DEV_ID -g $DEV_ID "$source" "$target"
+        give_dev 644 "$target" <"$source"
     done
     touch "$STATE/dotfiles-done"
 }

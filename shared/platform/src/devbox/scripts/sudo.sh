@@ -22,5 +22,5 @@ shift $((OPTIND - 1))
 IFS=: read -r name _ uid gid _ home _ <<EOF
 $("$TOOLS/getent" passwd "$user")
 EOF
-exec /usr/local/libexec/gpu-dev-setpriv --reuid="${uid:?no such user}" --regid="$gid" --init-groups \
+exec "$BECOME" --reuid="${uid:?no such user}" --regid="$gid" --init-groups \
     "$TOOLS/env" HOME="$home" USER="$name" LOGNAME="$name" SUDO_USER="$USER" "$@"
