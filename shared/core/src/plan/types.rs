@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Memory;
 use crate::catalog::{Catalog, DeviceKind, Machine, Policy};
 use crate::fleet::{Compute, Fleet, Pick};
+use crate::geometry::Footprint;
 use crate::id::ReservationId;
 use crate::layout::NodeLayout;
 use crate::time::Timestamp;
@@ -79,6 +81,25 @@ pub struct Waiter<'a> {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Promise {
     pub nodes: Vec<String>,
+    /// For each node, the kind of device.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) lanes: Vec<u8>,
+    /// For each node, the memory slices on each card, where DRA shows them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) cards: Vec<Vec<Footprint>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) drains: Vec<Drain>,
+}
+
+/// A node that was being emptied for a new layout when a waiter was first booked. The waiter
+/// goes on respecting that, whatever demand does next, so that its ETA holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Drain {
+    pub node: String,
+    /// When the node's present layout is to be out of use.
+    pub by: Timestamp,
+    /// The node's [`Standing::resliced_at`]. Once that changes, the drain is over.
+    pub layout_of: Option<Timestamp>,
 }
 
 /// What the ledger knows of a node.
@@ -98,14 +119,6 @@ pub enum Fence {
     Reslicing { layout: NodeLayout, ready_at: Timestamp },
     /// It is not expected back.
     Closed,
-}
-
-/// What the planner keeps of a pool's past demand. The ledger stores it; it stays under 1 KB.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {}
-
-impl Memory {
-    pub fn note_arrival(&mut self, _catalog: &Catalog, _ask: &Ask, _at: Timestamp) {}
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -143,6 +156,16 @@ pub enum WaitReason {
     Foreign,
     #[error("no machine that could hold it is in service")]
     NoMachine,
+    #[error("no machine has the labels that were asked for")]
+    Labels,
+    #[error("no machine is sliced into this profile")]
+    NoProfile,
+    #[error("too few machines that could hold it are in service in any one zone")]
+    TooFewMachines,
+    #[error("the free devices are on a machine that is being emptied to be re-sliced")]
+    Draining,
+    #[error("it could not start just now, and will be tried again shortly")]
+    Retry,
 }
 
 /// What a reservation gets on one node.

@@ -1,0 +1,10 @@
+//! The planner, through its three public functions.
+
+mod cards;
+mod nodes;
+mod offers;
+mod on_demand;
+mod properties;
+mod queue;
+mod sizing;
+mod world;

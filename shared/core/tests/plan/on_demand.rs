@@ -1,0 +1,115 @@
+use gpuslice_core::fleet::{Node, Strategy};
+use gpuslice_core::layout::{CardLayout, NodeLayout};
+use gpuslice_core::plan::{Fence, Grant, Standing, WaitReason};
+
+use crate::nodes::*;
+use crate::world::*;
+
+#[test]
+fn idle_node_is_sliced_for_16_slices_and_made_whole_again_at_once_when_wanted() {
+    let mut world = World::new([on_demand(whole("a"))]);
+    assert_eq!(
+        waits(&world.request(ask("h100-mig-1g", 16, 10))),
+        (Some(at(3)), WaitReason::Reslice)
+    );
+    assert_eq!(world.reslices.len(), 1);
+    world.run_until(at(3));
+    assert_eq!(world.held[0].placement.grant, Grant::Resource("nvidia.com/mig-1g.10gb".into()));
+
+    assert_eq!(waits(&world.request(ask("h100", 8, 60))), (Some(at(16)), WaitReason::Reslice));
+    assert_eq!(world.reslices.len(), 1, "the node is busy");
+    world.run_until(at(16));
+    assert_eq!(world.reslices[1].1, NodeLayout::uniform(CardLayout::Whole, 8));
+    assert!(world.held[0].placement.whole_node);
+}
+
+#[test]
+fn one_layout_serves_all_the_waiters_that_it_can() {
+    let mut world = World::new([on_demand(whole("a"))]);
+    for (sku, count) in [("h100-mig-1g", 9), ("h100", 4), ("h100-mig-3g", 2), ("h100-mig-2g", 3)] {
+        world.join(ask(sku, count, 60));
+    }
+    assert!(world.pass().decisions.iter().all(|decision| waits(decision).0 == Some(at(3))));
+    world.run_until(at(3));
+    assert_eq!((world.held.len(), world.reslices.len()), (4, 1));
+}
+
+#[test]
+fn single_strategy_node_gets_one_profile_throughout() {
+    let mut world = World::new([Node { on_demand: Some(Strategy::Single), ..whole("a") }]);
+    world.request(ask("h100-mig-2g", 9, 60));
+    assert_eq!(world.reslices[0].1, NodeLayout::uniform(CardLayout::sliced([(G2, 3)]), 8));
+    world.run_until(at(3));
+    assert_eq!(world.held[0].placement.grant, Grant::Resource("nvidia.com/gpu".into()));
+}
+
+#[test]
+fn node_that_anyone_uses_is_not_resliced() {
+    let mut foreign = World::new([on_demand(with_stock(whole("a"), |stock| stock.foreign = 1))]);
+    assert_eq!(waits(&foreign.request(ask("h100-mig-1g", 16, 60))), (None, WaitReason::Foreign));
+    let mut leaving = World::new([on_demand(with_stock(whole("a"), |stock| stock.leaving = 1))]);
+    assert_eq!(waits(&leaving.request(ask("h100-mig-1g", 16, 60))).1, WaitReason::Reslice);
+    assert_eq!((foreign.reslices, leaving.reslices), (vec![], vec![]));
+}
+
+#[test]
+fn broken_gpu_is_not_mended_by_reslicing() {
+    let mut world = World::new([on_demand(counted("a", &[(GPU, 7)]))]);
+    assert_eq!(waits(&world.request(ask("h100", 8, 60))), (None, WaitReason::NoMachine));
+    assert_eq!(world.reslices, []);
+}
+
+#[test]
+fn waiter_goes_elsewhere_after_a_failed_change() {
+    let mut world = World::new([on_demand(whole("a")), on_demand(whole("b"))]);
+    world.request(ask("h100-mig-1g", 16, 60));
+    world.node("a").withheld = None;
+    let failed = Standing { layout_fixed_until: Some(at(60)), ..Standing::default() };
+    world.standing.insert("a".into(), failed);
+    assert_eq!(world.pass().reslices[0].0, "b");
+}
+
+#[test]
+fn late_reslice_keeps_its_waiter_and_starts_nothing() {
+    let mut world = World::new([on_demand(whole("a"))]);
+    world.request(ask("h100-mig-1g", 16, 60));
+    world.now = at(10);
+    let plan = world.pass();
+    assert!(waits(&plan.decisions[0]).0.is_some_and(|start| at(10) < start && start < at(11)));
+    assert!(
+        matches!(world.standing["a"].fence, Some(Fence::Reslicing { .. }))
+            && plan.reslices.is_empty()
+    );
+}
+
+#[test]
+fn smallest_larger_device_is_lent_and_the_user_is_told() {
+    let node = on_demand(counted("a", &[(GPU, 7), (G3, 2)]));
+    let mut world = World::new([node]).holding(ask("h100", 1, 600));
+    let decision = world.request(ask("h100-mig-1g", 1, 60));
+    assert_eq!(placed(&decision).kind, kind(G3));
+    assert!(placed(&decision).notes[0].contains("a 3g.40gb slice in place of 1g.10gb"));
+}
+
+#[test]
+fn loan_does_not_delay_a_waiter() {
+    let mut world = World::new([on_demand(whole("a"))]).holding(ask("h100", 4, 60));
+    world.request(ask("h100", 8, 60));
+    assert_eq!(waits(&world.request(ask("h100-mig-1g", 1, 90))).0, Some(at(120)));
+    assert_eq!(placed(&world.request(ask("h100-mig-1g", 1, 60))).kind, kind(GPU));
+}
+
+#[test]
+fn fixed_node_lends_nothing() {
+    let mut world = World::new([balanced("a")]).holding(ask("h100-mig-1g", 16, 60));
+    assert_eq!(waits(&world.request(ask("h100-mig-1g", 1, 60))).0, Some(at(60)));
+}
+
+#[test]
+fn what_reslicing_would_give_is_offered_apart_from_what_is_free() {
+    let nodes = [on_demand(whole("a")), on_demand(balanced("b")), on_demand(whole("c"))];
+    let world = World::new(nodes).holding(on("c", ask("h100", 1, 60)));
+    let (slices, gpus) = (world.offer("h100-mig-1g"), world.offer("h100"));
+    assert_eq!((slices.free, slices.by_reslicing, slices.size_etas[&48]), (16, 56 + 40, at(3)));
+    assert_eq!((gpus.free, gpus.by_reslicing), (15, 8));
+}
