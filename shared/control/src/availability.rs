@@ -12,7 +12,7 @@ use gpuslice_platform::wire::availability::{self, Instances, Row};
 use gpuslice_platform::wire::events::capacity_changed_at;
 use serde_json::{Value, json};
 
-use crate::groups::is_of_type;
+use crate::scaling::groups::is_of_type;
 use crate::{Invocation, Service};
 
 /// An older event is a replay, sent by someone who wants a refresh.

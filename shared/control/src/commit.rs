@@ -7,7 +7,7 @@ use gpuslice_core::id::ReservationId;
 use gpuslice_core::ledger::{Ledger, NodeRecord, ids_of};
 use gpuslice_core::reservation::{Reservation, State};
 use gpuslice_core::time::Timestamp;
-use gpuslice_platform::ports::{Event, Item, Result, Write};
+use gpuslice_platform::ports::{Event, Fault, Item, Result, Write};
 use gpuslice_platform::store::{Part, Record, Snapshot, directory};
 use gpuslice_platform::wire::{events, row};
 
@@ -112,6 +112,21 @@ impl Service {
             events.push(events::capacity_changed(&before.pool, self.now()));
         }
         Ok(Committed { snapshot, events })
+    }
+
+    /// Commits and announces. False if another invocation got there first.
+    pub async fn try_commit(
+        &self,
+        before: &Rc<Snapshot>,
+        after: Ledger,
+        extras: Extras,
+    ) -> Result<bool> {
+        match self.commit(before, after, extras).await {
+            Ok(committed) => self.announce(committed.events).await,
+            Err(Fault::Unmet(_) | Fault::Conflict(_)) => return Ok(false),
+            Err(fault) => return Err(fault),
+        }
+        Ok(true)
     }
 
     fn consequences_of(

@@ -5,11 +5,11 @@
 pub mod availability;
 pub mod commit;
 pub mod disks;
-pub mod groups;
 pub mod intake;
 pub mod pool;
 pub mod processor;
 pub mod reconcile;
+pub mod scaling;
 mod service;
 pub mod sweep;
 pub mod wake;

@@ -8,7 +8,7 @@ use gpuslice_platform::ports::{Delivery, Fault, Queue, Result};
 use serde_json::Value;
 
 use crate::wake::{Subject, Wake};
-use crate::{Invocation, intake, pool};
+use crate::{Invocation, intake, pool, scaling};
 
 pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> {
     let batch = deliveries(&event, invocation.now())
@@ -51,6 +51,7 @@ pub async fn process(invocation: &Invocation<'_>, batch: Vec<(Queue, Delivery)>)
             Subject::Disk { user, name } => {
                 crate::disks::advance(invocation, user, name, hops).await
             }
+            Subject::Supply(pool) => scaling::grow(invocation, pool, hops).await,
             Subject::Layouts(_) => Ok(()),
         };
         outcome

@@ -2,47 +2,71 @@
 //!
 //! Its cost depends on what is live, never on how many reservations have ended.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use gpuslice_core::id::ReservationId;
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::objects::Pod;
-use gpuslice_platform::ports::{Queue, Result};
-use gpuslice_platform::store::directory;
+use gpuslice_platform::ports::{Fault, Queue, Result};
+use gpuslice_platform::store::{Snapshot, directory};
 use gpuslice_platform::wire::row;
 use serde_json::{Value, json};
 
-use crate::{Invocation, intake, pool};
+use crate::{Invocation, intake, pool, scaling};
 
 /// Dead letters stay for the operator. Hiding those that were answered lets the next sweep reach others.
 const HIDE_DEAD_LETTERS: Duration = Duration::from_secs(15 * 60);
 const MAX_DEAD_LETTER_BATCHES: usize = 20;
 
-pub async fn handle(invocation: &Invocation<'_>, _event: Value) -> Result<Value> {
-    sweep(invocation).await.map(|pools| json!({ "pools": pools }))
-}
-
 /// Does all that it can, then returns the first fault, or how many pools there are.
-pub async fn sweep(invocation: &Invocation<'_>) -> Result<usize> {
-    let (survey, known, answered) = futures::join!(
-        invocation.outside.cluster.inventory(),
+pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> {
+    let outside = &invocation.outside;
+    let (survey, groups, known, answered) = futures::join!(
+        outside.cluster.inventory(),
+        outside.groups.list(),
         invocation.store.pools(),
         answer_dead_letters(invocation)
     );
+    let mut outcomes = vec![
+        answered,
+        survey.as_ref().map(drop).map_err(Fault::clone),
+        groups.as_ref().map(drop).map_err(Fault::clone),
+    ];
+    let (survey, groups) = (survey.ok(), groups.ok());
+    if let Some(survey) = &survey {
+        outcomes.push(scaling::note_interruption(invocation, &event, survey).await);
+    }
+
     // A type that has left the catalog still has reservations to end.
     let pools: BTreeSet<_> =
         invocation.catalog.machines().map(|machine| machine.name.clone()).chain(known?).collect();
-    let mut outcomes =
-        join_all(pools.iter().map(|pool| pool::sweep(invocation, pool, survey.as_ref().ok())))
-            .await;
-    outcomes.push(match &survey {
-        Ok(survey) => remove_orphans(invocation, survey).await,
-        Err(fault) => Err(fault.clone()),
-    });
-    outcomes.push(answered);
-    outcomes.into_iter().collect::<Result<()>>().map(|()| pools.len())
+    let tend = async |pool: &String| {
+        let mut outcomes = Vec::new();
+        // First, so that the pass tells waiters of the machines launched for them.
+        if let (Some(machine), Some(groups), Some(survey)) =
+            (invocation.machine(pool), &groups, &survey)
+        {
+            outcomes.push(scaling::tend(invocation, machine, groups, survey).await);
+        }
+        outcomes.push(pool::sweep(invocation, pool, survey.as_ref()).await);
+        outcomes
+    };
+    outcomes.extend(join_all(pools.iter().map(tend)).await.concat());
+    if let Some(survey) = &survey {
+        outcomes.push(tidy(invocation, survey).await);
+    }
+    outcomes.into_iter().collect::<Result<()>>().map(|()| json!({ "pools": pools.len() }))
+}
+
+async fn tidy(invocation: &Invocation<'_>, survey: &Inventory) -> Result<()> {
+    let ledgers = invocation.store.load_all().await?;
+    for snapshot in ledgers.values() {
+        scaling::forget_departed(invocation, snapshot, survey).await?;
+    }
+    remove_orphans(invocation, &ledgers, survey).await
 }
 
 async fn answer_dead_letters(invocation: &Invocation<'_>) -> Result<()> {
@@ -60,8 +84,11 @@ async fn answer_dead_letters(invocation: &Invocation<'_>) -> Result<()> {
 }
 
 /// Deletes the pods that a stalled invocation made after their claims had ended.
-async fn remove_orphans(invocation: &Invocation<'_>, survey: &Inventory) -> Result<()> {
-    let ledgers = invocation.store.load_all().await?;
+async fn remove_orphans(
+    invocation: &Invocation<'_>,
+    ledgers: &BTreeMap<String, Rc<Snapshot>>,
+    survey: &Inventory,
+) -> Result<()> {
     for pod in &survey.pods {
         let Some(id) = pod.metadata.reservation(&invocation.settings.namespace) else { continue };
         let is_claimed = ledgers

@@ -31,6 +31,8 @@ pub enum Subject {
     Pool(String),
     /// Run the mig-reconciler on this pool.
     Layouts(String),
+    /// Grow this pool's groups, if its waiters call for that.
+    Supply(String),
     /// Carry on with one of a user's disks.
     Disk { user: String, name: String },
 }

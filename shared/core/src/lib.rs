@@ -12,5 +12,6 @@ pub mod lifecycle;
 pub mod plan;
 pub mod reservation;
 pub mod reslice;
+pub mod scaling;
 pub mod simulate;
 pub mod time;

@@ -9,7 +9,7 @@ use gpuslice_core::lifecycle::edits::Edit;
 use gpuslice_core::lifecycle::schedule::Scene;
 use gpuslice_core::lifecycle::sightings::Report;
 use gpuslice_core::plan::Fence;
-use gpuslice_core::reservation::{Ending, State};
+use gpuslice_core::reservation::{Ending, Reservation, State};
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::ports::{Fault, Key, Result, Table};
@@ -100,7 +100,7 @@ impl<'a> Pass<'a> {
         self.planning_put_off = put_off;
 
         let ledger = &snapshot.ledger;
-        let hand_over = call_reconciler(service, &before.ledger, &snapshot);
+        let hand_over = hand_over(service, &before.ledger, &snapshot);
         let (_, _, has_news) =
             futures::join!(service.announce(events), hand_over, self.do_chores(ledger, &looked));
         let now = service.now();
@@ -209,8 +209,9 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// If this is lost, the reconciler's own schedule finds the fence within a minute.
-async fn call_reconciler(service: &Service, before: &Ledger, after: &Snapshot) {
+/// Calls the reconciler for a new fence, and scaling for a new waiter. If either call is lost,
+/// their schedules make up for it within a minute.
+async fn hand_over(service: &Service, before: &Ledger, after: &Snapshot) {
     let (allowances, now) = (service.rules().allowances, service.now());
     let reslicing = |ledger: &Ledger| -> BTreeSet<String> {
         let standing = ledger.standing(allowances, now).into_iter();
@@ -219,11 +220,22 @@ async fn call_reconciler(service: &Service, before: &Ledger, after: &Snapshot) {
             .map(|(node, _)| node)
             .collect()
     };
-    if !reslicing(&after.ledger).is_subset(&reslicing(before))
-        && let Err(fault) =
-            service.wake_after(Subject::Layouts(after.pool.clone()).after(0), Duration::ZERO).await
-    {
-        tracing::warn!(pool = after.pool, %fault, "the reconciler was not woken");
+    let is_told_to_wait = |reservation: &Reservation| matches!(&reservation.state, State::Queued(waiting) if waiting.outlook.is_some());
+    let is_new_waiter = |waiter: &Reservation| {
+        is_told_to_wait(waiter)
+            && !before.reservations.get(waiter.id()).is_some_and(is_told_to_wait)
+    };
+
+    let mut sent = Ok(());
+    if !reslicing(&after.ledger).is_subset(&reslicing(before)) {
+        sent =
+            service.wake_after(Subject::Layouts(after.pool.clone()).after(0), Duration::ZERO).await;
+    }
+    if after.ledger.reservations.values().any(is_new_waiter) {
+        sent = sent.and(service.wake_by(Subject::Supply(after.pool.clone()).after(0), now).await);
+    }
+    if let Err(fault) = sent {
+        tracing::warn!(pool = after.pool, %fault, "a follow-up was not sent");
     }
 }
 

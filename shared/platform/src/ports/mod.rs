@@ -115,6 +115,13 @@ pub struct Instance {
     pub state: String,
 }
 
+impl Instance {
+    /// Whether it counts towards its group's desired capacity.
+    pub fn is_live(&self) -> bool {
+        self.state == "InService" || self.state.starts_with("Pending")
+    }
+}
+
 #[async_trait(?Send)]
 pub trait Groups {
     /// Every group of the account and region.

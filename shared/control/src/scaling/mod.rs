@@ -1,0 +1,206 @@
+//! Grows the groups that opted in when requests wait, and shrinks them when nodes idle.
+//!
+//! Both are worked out afresh from the ledger, the cluster and the groups each time, and capacity
+//! is set to a figure, not raised by one, so a repeated or concurrent run adds nothing twice.
+
+pub mod groups;
+mod retire;
+
+use std::collections::BTreeMap;
+
+use gpuslice_core::catalog::Machine;
+use gpuslice_core::fleet::Fleet;
+use gpuslice_core::layout::NodeLayout;
+use gpuslice_core::scaling::{Demand, Source};
+use gpuslice_platform::inventory::mig::{CONFIG_LABEL, ON_DEMAND, SLICING_LABEL};
+use gpuslice_platform::inventory::{Inventory, TYPE_LABEL};
+use gpuslice_platform::objects::Node;
+use gpuslice_platform::ports::{Group, Result};
+use gpuslice_platform::wire::excerpt;
+pub use retire::{forget_departed, note_interruption};
+
+use self::groups::is_of_type;
+use crate::commit::Extras;
+use crate::wake::Subject;
+use crate::{Invocation, Service};
+
+const SCALING_TAG: &str = "gpuslice/scaling";
+/// The rest of such a tag's key is a label that the group's nodes have.
+const LABEL_TAG: &str = "gpuslice/label/";
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
+/// A group that opted in, with those of its instances that have joined the cluster.
+struct Scalable<'a> {
+    group: &'a Group,
+    nodes: Vec<&'a Node>,
+    /// Why its last launch failed, while it is short of instances.
+    failure: Option<String>,
+}
+
+/// What a newly queued request triggers, so that it need not wait for the sweep.
+pub async fn grow(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result<()> {
+    let Some(machine) = invocation.machine(pool) else { return Ok(()) };
+    let groups = invocation.outside.groups.list().await?;
+    if opted_in(invocation, machine, &groups).next().is_some() {
+        let inventory = invocation.outside.cluster.inventory().await?;
+        supply(invocation, machine, &groups, &inventory).await?;
+        invocation.wake_by(Subject::Pool(pool.into()).after(hops), invocation.now()).await?;
+    }
+    Ok(())
+}
+
+/// The sweep's part: grows and shrinks.
+pub async fn tend(
+    service: &Service,
+    machine: &Machine,
+    groups: &[Group],
+    survey: &Inventory,
+) -> Result<()> {
+    let (scalables, demand) = supply(service, machine, groups, survey).await?;
+    if scalables.is_empty() {
+        return Ok(());
+    }
+    retire::idle_nodes(service, &machine.name, &scalables, &demand.needed, survey).await
+}
+
+async fn supply<'a>(
+    service: &'a Service,
+    machine: &'a Machine,
+    groups: &'a [Group],
+    inventory: &'a Inventory,
+) -> Result<(Vec<Scalable<'a>>, Demand)> {
+    let mut scalables = Vec::new();
+    for group in opted_in(service, machine, groups) {
+        let is_member = |node: &&Node| {
+            group
+                .instances
+                .iter()
+                .any(|instance| instance.is_live() && instance.id == instance_of(node))
+        };
+        let is_short = live_instances(group) < group.desired;
+        let failure =
+            if is_short { service.outside.groups.launch_failure(&group.name).await? } else { None };
+        scalables.push(Scalable {
+            group,
+            nodes: inventory.nodes_of(machine).filter(is_member).collect(),
+            failure,
+        });
+    }
+    let before = service.store.load(&machine.name).await?;
+    if scalables.is_empty() && before.ledger.agenda.supply.is_none() {
+        return Ok((scalables, Demand::default()));
+    }
+
+    let fleet = service.fleet(inventory, machine, &|id, node| before.ledger.is_claimed(id, node));
+    // A group that cannot launch is asked last, so that another can step in.
+    scalables.sort_by_key(|scalable| (scalable.failure.is_some(), &scalable.group.name));
+    let sources: Vec<_> =
+        scalables.iter().map(|scalable| scalable.source(machine, service, &fleet)).collect();
+    let demand = before.ledger.demand(&service.scene(machine, &fleet, service.now()), &sources);
+
+    let (mut starting, mut failure) = (0, None);
+    for (index, (scalable, source)) in scalables.iter().zip(&sources).enumerate() {
+        let (group, wanted) = (scalable.group, demand.awaited[index] + demand.more[index]);
+        // Never below the instances that exist, or the group would choose one to end.
+        let desired = match scalable.failure {
+            Some(_) => live_instances(group) + demand.more[index],
+            None => group.desired + demand.more[index],
+        };
+        let desired =
+            desired.min(group.max).max(group.min).max(live_instances(group).min(group.desired));
+        if desired != group.desired {
+            tracing::info!(
+                group = group.name,
+                from = group.desired,
+                to = desired,
+                coming = source.coming,
+                "setting desired capacity"
+            );
+            service.outside.groups.set_desired(&group.name, desired).await?;
+        }
+        match &scalable.failure {
+            Some(why) if demand.more[index] > 0 => failure = Some(why),
+            _ => starting += wanted,
+        }
+    }
+
+    let mut ledger = before.ledger.clone();
+    ledger.agenda.supply = match (failure, starting) {
+        (Some(why), _) => {
+            Some(format!("Launching a node failed, and is being retried: {}", excerpt(why, 300)))
+        }
+        (None, 0) => None,
+        (None, 1) => Some("A new node is starting.".into()),
+        (None, count) => Some(format!("{count} new nodes are starting.")),
+    };
+    if ledger.agenda != before.ledger.agenda {
+        ledger.request_review();
+        service.try_commit(&before, ledger, Extras::default()).await?;
+    }
+    Ok((scalables, demand))
+}
+
+impl Scalable<'_> {
+    fn source(&self, machine: &Machine, service: &Service, fleet: &Fleet) -> Source {
+        let group = self.group;
+        let tagged = group.tags.iter().filter_map(|(key, value)| {
+            Some((key.strip_prefix(LABEL_TAG)?.to_owned(), value.clone()))
+        });
+        let labels: BTreeMap<_, _> =
+            tagged.chain([(TYPE_LABEL.into(), machine.name.clone())]).collect();
+        let zone = labels
+            .get(ZONE_LABEL)
+            .or_else(|| self.nodes.iter().find_map(|node| node.metadata.labels.get(ZONE_LABEL)));
+        let preset = labels.get(CONFIG_LABEL).zip(machine.model);
+
+        // A node joins, and turns Ready, minutes before its driver offers any device.
+        let is_young = |node: &Node| {
+            node.metadata.creation_timestamp.is_none_or(|joined| {
+                service.now().since(joined.into()) < service.settings.preparing
+            })
+        };
+        let is_warming_up = |node: &&&Node| {
+            is_young(node)
+                && fleet.nodes.iter().any(|seen| {
+                    seen.name == node.metadata.name
+                        && !node.spec.unschedulable
+                        && !seen.offers_devices()
+                })
+        };
+        let joined =
+            self.nodes.len() as u32 - self.nodes.iter().filter(is_warming_up).count() as u32;
+        // What a failing group was asked for is not on its way.
+        let asked = if self.failure.is_some() { live_instances(group) } else { group.desired };
+        Source {
+            name: group.name.clone(),
+            zone: zone.unwrap_or(&group.name).clone(),
+            layout: preset
+                .and_then(|(name, model)| NodeLayout::preset(name, model, machine.gpus_per_node)),
+            on_demand: labels.get(SLICING_LABEL).is_some_and(|slicing| slicing == ON_DEMAND),
+            coming: asked.saturating_sub(joined),
+            headroom: group.max.saturating_sub(asked),
+            labels,
+        }
+    }
+}
+
+fn opted_in<'a>(
+    service: &'a Service,
+    machine: &'a Machine,
+    groups: &'a [Group],
+) -> impl Iterator<Item = &'a Group> {
+    let is_ours = |group: &&Group| is_of_type(group, &service.settings.group_prefix, &machine.name);
+    groups
+        .iter()
+        .filter(is_ours)
+        .filter(|group| group.tags.get(SCALING_TAG).is_some_and(|value| value == ON_DEMAND))
+}
+
+fn live_instances(group: &Group) -> u32 {
+    group.instances.iter().filter(|instance| instance.is_live()).count() as u32
+}
+
+/// A node's provider ID is `aws:///<zone>/<instance>`.
+fn instance_of(node: &Node) -> &str {
+    node.spec.provider_id.rsplit('/').next().unwrap_or_default()
+}

@@ -1,0 +1,148 @@
+//! How many machines a pool's waiters call for, found by planning with machines that are not there.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::catalog::{Catalog, Machine};
+use crate::fleet::{Compute, Devices, Fleet, Node, Strategy};
+use crate::layout::{CardLayout, NodeLayout};
+use crate::ledger::Ledger;
+use crate::lifecycle::schedule::Scene;
+use crate::plan::Fence;
+
+/// A group that can grow.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub name: String,
+    pub zone: String,
+    /// What its nodes start with.
+    pub labels: BTreeMap<String, String>,
+    pub layout: Option<NodeLayout>,
+    pub on_demand: bool,
+    /// Machines that were asked for and are not in service yet.
+    pub coming: u32,
+    /// How many more may be asked for.
+    pub headroom: u32,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Demand {
+    /// For each source, in order: how many of its coming machines a waiter would use.
+    pub awaited: Vec<u32>,
+    /// And how many more to ask for.
+    pub more: Vec<u32>,
+    /// The nodes in service that are held, or that a waiter would use once the rest are there.
+    pub needed: BTreeSet<String>,
+}
+
+impl Ledger {
+    /// Serves the queue from the fleet, then from what is coming, then from each source in turn,
+    /// so a machine is asked for only if it starts someone whom nothing else would.
+    pub fn demand(&self, scene: &Scene<'_>, sources: &[Source]) -> Demand {
+        let (mut ledger, mut fleet) = (self.clone(), scene.fleet.clone());
+        let most = self.queue().iter().map(Vec::len).sum::<usize>().try_into().unwrap_or(u32::MAX);
+        let mut serve_with = |imagined: Vec<Node>| {
+            let names: Vec<_> = imagined.iter().map(|node| node.name.clone()).collect();
+            fleet.nodes.extend(imagined);
+            fleet.nodes.sort_by(|a, b| a.name.cmp(&b.name));
+            if !ledger.queue().is_empty() {
+                ledger.schedule(&Scene { fleet: &fleet, ..*scene });
+            }
+            let in_use = nodes_in_use(&ledger, scene);
+            // What nobody took must not serve a later source's waiter for free.
+            fleet.nodes.retain(|node| in_use.contains(&node.name) || !names.contains(&node.name));
+            (names.into_iter().filter(|name| in_use.contains(name)).count() as u32, in_use)
+        };
+        let mut demand = Demand { needed: serve_with(Vec::new()).1, ..Demand::default() };
+        let imagine = |source: &Source, stage: &str, count: u32| -> Vec<Node> {
+            (0..count)
+                .map(|index| {
+                    source.node(
+                        format!("~{}/{stage}/{index}", source.name),
+                        scene.catalog,
+                        scene.machine,
+                    )
+                })
+                .collect()
+        };
+        for source in sources {
+            demand.awaited.push(serve_with(imagine(source, "coming", source.coming)).0);
+        }
+        for (source, awaited) in sources.iter().zip(&mut demand.awaited) {
+            // A group of several nodes may fit only on coming and new machines together.
+            let spare = source.coming - *awaited;
+            let (used, in_use) =
+                serve_with(imagine(source, "new", (spare + source.headroom).min(most)));
+            *awaited += used.min(spare);
+            demand.more.push(used.saturating_sub(spare));
+            demand.needed = in_use;
+        }
+        demand.needed.retain(|name| is_real(scene.fleet, name));
+        demand
+    }
+}
+
+fn nodes_in_use(ledger: &Ledger, scene: &Scene<'_>) -> BTreeSet<String> {
+    let claimed = ledger
+        .reservations
+        .values()
+        .filter_map(|holder| holder.state.placement())
+        .map(|held| held.node.clone());
+    let standing = ledger.standing(scene.allowances, scene.now).into_iter();
+    let is_reslicing = |fence: &Fence| *fence != Fence::Closed;
+    claimed
+        .chain(
+            standing
+                .filter(|(_, standing)| standing.fence.as_ref().is_some_and(is_reslicing))
+                .map(|(name, _)| name),
+        )
+        .collect()
+}
+
+fn is_real(fleet: &Fleet, name: &str) -> bool {
+    fleet.nodes.binary_search_by(|node| node.name.as_str().cmp(name)).is_ok()
+}
+
+impl Source {
+    fn node(&self, name: String, catalog: &Catalog, machine: &Machine) -> Node {
+        let gpus = machine.gpus_per_node;
+        let layout =
+            self.layout.clone().unwrap_or_else(|| NodeLayout::uniform(CardLayout::Whole, gpus));
+        let stock = layout.stock(catalog, &machine.name, Strategy::Mixed);
+        let room = Compute {
+            cpu_millis: u64::from(machine.vcpus) * 1000,
+            memory_mib: u64::from(machine.memory_gib) * 1024,
+            // The kubelet's default.
+            pods: 110,
+            ..Compute::default()
+        };
+        Node {
+            name,
+            zone: self.zone.clone(),
+            address: None,
+            labels: self.labels.clone(),
+            withheld: None,
+            notes: Vec::new(),
+            gpus,
+            shareable: room,
+            room,
+            devices: if gpus == 0 {
+                Devices::Slots(machine.slots)
+            } else {
+                Devices::Counted(stock)
+            },
+            on_demand: self.on_demand.then_some(Strategy::Mixed),
+        }
+    }
+}
+
+impl Node {
+    /// False for a node that has joined, but whose driver is not up yet.
+    pub fn offers_devices(&self) -> bool {
+        self.withheld.is_none()
+            && match &self.devices {
+                Devices::Slots(_) => true,
+                Devices::Counted(stock) => stock.iter().any(|stock| stock.usable > 0),
+                Devices::Listed(cards) => !cards.is_empty(),
+            }
+    }
+}
