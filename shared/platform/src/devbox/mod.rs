@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 
 pub use self::locate::locate;
 use self::overlay::Overlay;
+pub use self::pod::{TOOLKIT, no_gpus};
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
 use crate::settings::{HostNetwork, Settings};
 
