@@ -24,4 +24,5 @@ image: ## Build the default dev image with Docker and push it: VARS=FILE
 	@$(MANAGE) $(VARS_OPTION) image
 
 test-deploy: build package ## Deploy to the emulators and reserve a slice there
+	@$(MANAGE) tools
 	$(PYTEST) tests/deploy

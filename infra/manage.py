@@ -11,6 +11,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,16 +42,16 @@ FIRST_CALL_PAUSE_SECONDS = 10
 
 
 def run(*command: str | Path, cwd: Path = ROOT) -> None:
-    subprocess.run(command, check=True, cwd=cwd)
+    # Ctrl-C reaches the child too. Python would then kill it, and OpenTofu must save its state.
+    handler = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        subprocess.run(command, check=True, cwd=cwd)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def output_of(*command: str | Path, cwd: Path = ROOT) -> str:
     return subprocess.run(command, check=True, cwd=cwd, stdout=subprocess.PIPE, text=True).stdout
-
-
-def quietly(*command: str | Path, cwd: Path) -> None:
-    """Errors go to standard error, and so are still shown."""
-    output_of(*command, cwd=cwd)
 
 
 def use(tools: str) -> Path:
@@ -72,7 +73,7 @@ def init_tofu(scratch: Path, *options: str) -> None:
         shutil.copytree(prefix / "plugins/registry.terraform.io", partial, copy_function=os.link)
         partial.rename(providers)
     os.environ["TF_DATA_DIR"] = str(scratch / "tofu")
-    quietly("tofu", "init", "-upgrade", f"-plugin-dir={providers.parent}", *options, cwd=INFRA)
+    output_of("tofu", "init", "-upgrade", f"-plugin-dir={providers.parent}", *options, cwd=INFRA)
 
 
 class Deployment:
@@ -145,7 +146,7 @@ def package(deployment: Deployment | None, scratch: Path) -> None:
     if deployment and deployment.catalog:
         catalog = deployment.catalog
         # No function would start with a bad one.
-        run("cargo", "build", "--workspace", "--bin=gpuslice")
+        run("make", "--no-print-directory", "build", "PROFILE=dev")
         run(TARGET_DIR / "debug/gpuslice", "catalog", "check", catalog)
     if deployment and deployment.pod_overlay:
         pod_overlay = deployment.pod_overlay
@@ -208,6 +209,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vars", type=Path, help="the deployment's variables file")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("tools", help="install the tools, which is otherwise done on first use")
     commands.add_parser("check", help="fmt, validate, tflint and tests")
     commands.add_parser("package", help="build the zips")
     deploying = commands.add_parser("deploy", help="package, apply and ship the zips")
@@ -220,7 +222,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="gpuslice-") as folder:
         scratch = Path(folder)
         deployment = Deployment(args.vars, scratch) if args.vars else None
-        if args.command == "check":
+        if args.command == "tools":
+            for tools in TOOLS:
+                use(tools)
+        elif args.command == "check":
             check(scratch)
         elif args.command == "package":
             package(deployment, scratch)

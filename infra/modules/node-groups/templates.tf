@@ -4,6 +4,7 @@ locals {
       GpuType                 = group.type
       "gpuslice/group"        = group.name
       "gpuslice/slicing"      = group.on_demand_slicing ? "on-demand" : null
+      "gpuslice/allow-reset" = group.mig.resets && var.allow_mig_reboot ? "true" : null
       "nvidia.com/mig.config" = group.mig_profile
     }
   }
@@ -142,8 +143,8 @@ resource "aws_launch_template" "this" {
       error_message = "node_groups[\"${each.key}\"] has a mig_profile that ${each.value.type} lacks. Choose one of: ${join(", ", each.value.mig.names)}."
     }
     precondition {
-      condition     = !each.value.mig.resets || var.allow_mig_reboot || coalesce(each.value.mig_profile, "all-disabled") == "all-disabled"
-      error_message = "node_groups[\"${each.key}\"] has a mig_profile, and turning MIG on can reboot a ${each.value.type} node. Set allow_mig_reboot = true."
+      condition     = !each.value.mig.resets || var.allow_mig_reboot || (coalesce(each.value.mig_profile, "all-disabled") == "all-disabled" && !each.value.on_demand_slicing)
+      error_message = "node_groups[\"${each.key}\"] asks for slices, and turning MIG on can reboot a ${each.value.type} node. Set allow_mig_reboot = true."
     }
   }
 }
