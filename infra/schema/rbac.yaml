@@ -50,7 +50,7 @@ metadata:
   namespace: gpu-dev
 rules:
   - apiGroups: [""]
-    resources: [pods, services, secrets, configmaps, persistentvolumeclaims]
+    resources: [pods, services, secrets, persistentvolumeclaims]
     verbs: [get, list, create, patch, delete]
   - apiGroups: [""]
     resources: [pods/log]
@@ -78,23 +78,21 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: gpuslice-keep-disks
+  name: gpuslice-watch-boxes
 rules:
+  # Whether a box's node is still there, and whether its volume has come off it.
   - apiGroups: [""]
-    resources: [persistentvolumes]
-    verbs: [get, list]
+    resources: [nodes]
+    verbs: [get]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
-    verbs: [get, list]
-  - apiGroups: [snapshot.storage.k8s.io]
-    resources: [volumesnapshotcontents]
-    verbs: [get, list, create, patch, delete]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: gpuslice-keep-disks
-roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-keep-disks }
+  name: gpuslice-watch-boxes
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-watch-boxes }
 subjects:
   - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-processor" }
   - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:reservation-expiry" }
@@ -140,6 +138,32 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-write-layouts }
 subjects:
   - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:mig-reconciler" }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-diagnose
+rules:
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [get]
+  - apiGroups: [snapshot.storage.k8s.io]
+    resources: [volumesnapshotclasses]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-diagnose
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslice-diagnose }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:operator" }
 ---
 # Anyone may knock at SSH and Jupyter, which both authenticate; nothing else comes in, and nothing
 # goes out to the instance metadata service. It is one policy for all boxes because EKS's agent

@@ -60,7 +60,7 @@ run "nothing_may_write_by_wildcard" {
       for holder in concat(values(aws_iam_role_policy.function), values(aws_iam_policy.people)) : [
         for statement in jsondecode(holder.policy).Statement : [
           for action in statement.Action : !strcontains(action, "*") && (
-            startswith(action, "autoscaling:Describe") || alltrue([
+            can(regex(":(Describe|List)|^lambda:Get", action)) || alltrue([
               # A star may stand for a group's ID, or for what is inside one named resource.
               for resource in statement.Resource : can(regex("pytorch-gpu-dev-[a-z]|event-bus/default$", resource))
             ])

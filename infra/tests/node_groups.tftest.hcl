@@ -51,7 +51,7 @@ run "groups_follow_the_catalog_and_their_overrides" {
   variables {
     mig_presets = run.presets.models
     groups = {
-      t4-small = { max_size = 3, spot = true }
+      t4-small = { max_size = 3, spot = true, zone = "us-east-2b", labels = { nsight = "true" } }
       cpu-arm  = { size = 1 }
       h100-cr0 = { size = 2, capacity_reservation_id = "cr-1", zone = "us-east-2b" }
       h100-cr1 = { size = 1, mig_profile = "all-balanced", on_demand_slicing = true, efa_cards = 0 }
@@ -65,7 +65,15 @@ run "groups_follow_the_catalog_and_their_overrides" {
       nodes-h100-cr0 = { GpuType = "h100" }
       nodes-h100-cr1 = { GpuType = "h100" }
       nodes-h200-cr0 = { GpuType = "h200" }
-      nodes-t4-small = { GpuType = "t4-small", "gpuslice/scaling" = "on-demand" }
+      nodes-t4-small = {
+        GpuType                                      = "t4-small"
+        "gpuslice/scaling"                           = "on-demand"
+        "gpuslice/label/GpuType"                     = "t4-small"
+        "gpuslice/label/gpuslice/capacity"           = "spot"
+        "gpuslice/label/gpuslice/group"              = "nodes-t4-small"
+        "gpuslice/label/nsight"                      = "true"
+        "gpuslice/label/topology.kubernetes.io/zone" = "us-east-2b"
+      }
     }
     error_message = "The groups' names or tags are not those that the functions look for."
   }
@@ -92,7 +100,7 @@ run "groups_follow_the_catalog_and_their_overrides" {
 
   assert {
     condition = { for key, group in aws_autoscaling_group.this : key => join(" ", group.vpc_zone_identifier) } == {
-      cpu-arm = "public-a public-b", h100-cr0 = "private-b", h100-cr1 = "public-a public-b", h200-cr0 = "private-a", t4-small = "public-a public-b"
+      cpu-arm = "public-a public-b", h100-cr0 = "private-b", h100-cr1 = "public-a public-b", h200-cr0 = "private-a", t4-small = "public-b"
     }
     error_message = "Several cards need a private subnet, a reservation its zone, and every group a zone that has its type."
   }

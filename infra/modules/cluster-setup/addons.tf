@@ -48,6 +48,15 @@ resource "aws_iam_role_policy_attachment" "driver" {
   policy_arn = "arn:${data.aws_partition.this.partition}:iam::aws:policy/service-role/${each.value.policy}"
 }
 
+resource "aws_eks_pod_identity_association" "driver" {
+  for_each = local.drivers
+
+  cluster_name    = var.cluster_name
+  namespace       = "kube-system"
+  service_account = each.value.service_account
+  role_arn        = aws_iam_role.driver[each.key].arn
+}
+
 resource "aws_eks_addon" "driver" {
   for_each = local.drivers
 
@@ -56,11 +65,6 @@ resource "aws_eks_addon" "driver" {
   resolve_conflicts_on_create = local.on_conflict
   resolve_conflicts_on_update = local.on_conflict
 
-  pod_identity_association {
-    role_arn        = aws_iam_role.driver[each.key].arn
-    service_account = each.value.service_account
-  }
-
   # The EBS driver takes snapshots only if their CRDs are there when it is installed.
-  depends_on = [aws_eks_addon.this, aws_iam_role_policy_attachment.driver]
+  depends_on = [aws_eks_addon.this, aws_iam_role_policy_attachment.driver, aws_eks_pod_identity_association.driver]
 }

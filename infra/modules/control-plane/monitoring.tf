@@ -1,33 +1,28 @@
 locals {
-  # An alarm watches the sum of its metrics.
   alarms = merge(
     {
       stale-availability = {
         description = "Availability has not been refreshed for five minutes. Run `gpuslice doctor`."
-        metrics     = [{ namespace = "gpuslice", name = "AvailabilityRefreshed", stat = "Sum", dimensions = { Prefix = var.prefix } }]
+        metric      = { namespace = "gpuslice", name = "AvailabilityRefreshed", stat = "Sum", dimensions = { Prefix = var.prefix } }
         comparison  = "LessThanThreshold"
         missing     = "breaching"
       }
       stuck-nodes = {
         description = "A node is stuck between two MIG layouts. `gpuslice fleet` says which, and why."
-        metrics     = [{ namespace = "gpuslice", name = "StuckNodes", stat = "Maximum", dimensions = { Prefix = var.prefix } }]
+        metric      = { namespace = "gpuslice", name = "StuckNodes", stat = "Maximum", dimensions = { Prefix = var.prefix } }
       }
     },
     {
       for key, name in local.function_names : "${key}-errors" => {
         description = "${name} has failed in two periods in a row. Read the log group /aws/lambda/${name}."
-        metrics     = [{ namespace = "AWS/Lambda", name = "Errors", stat = "Sum", dimensions = { FunctionName = name } }]
+        metric      = { namespace = "AWS/Lambda", name = "Errors", stat = "Sum", dimensions = { FunctionName = name } }
         periods     = 2
       }
     },
     {
-      # The sweep hides dead letters while it reads them, so the hidden ones count too.
       for key in local.dead_letter_queues : key => {
         description = "${var.prefix}-${key} holds messages that kept failing. Run `gpuslice doctor`."
-        metrics = [
-          for name in ["ApproximateNumberOfMessagesVisible", "ApproximateNumberOfMessagesNotVisible"] :
-          { namespace = "AWS/SQS", name = name, stat = "Maximum", dimensions = { QueueName = "${var.prefix}-${key}" } }
-        ]
+        metric      = { namespace = "AWS/SQS", name = "ApproximateNumberOfMessagesVisible", stat = "Maximum", dimensions = { QueueName = "${var.prefix}-${key}" } }
       }
     },
   )
@@ -82,26 +77,11 @@ resource "aws_cloudwatch_metric_alarm" "this" {
   alarm_actions       = [aws_sns_topic.alarms.arn]
   ok_actions          = [aws_sns_topic.alarms.arn]
 
-  metric_query {
-    id          = "total"
-    expression  = join(" + ", [for index, _ in each.value.metrics : "m${index}"])
-    return_data = true
-  }
-
-  dynamic "metric_query" {
-    for_each = each.value.metrics
-    content {
-      id = "m${metric_query.key}"
-
-      metric {
-        namespace   = metric_query.value.namespace
-        metric_name = metric_query.value.name
-        dimensions  = metric_query.value.dimensions
-        stat        = metric_query.value.stat
-        period      = 300
-      }
-    }
-  }
+  namespace   = each.value.metric.namespace
+  metric_name = each.value.metric.name
+  dimensions  = each.value.metric.dimensions
+  statistic   = each.value.metric.stat
+  period      = 300
 }
 
 resource "aws_cloudwatch_dashboard" "this" {

@@ -92,6 +92,15 @@ locals {
         Resource  = [format(local.arn, "autoscaling", "autoScalingGroup:*:autoScalingGroupName/${var.group_prefix}-*")]
         Condition = { StringEquals = { "aws:ResourceTag/gpuslice/scaling" = "on-demand" } }
       }
+      # `gpuslice doctor` and `adopt` look at our triggers, and at gpu-dev's.
+      ListTriggers = {
+        Action   = who == "operator" ? ["lambda:ListEventSourceMappings", "events:ListRules", "events:ListTargetsByRule"] : []
+        Resource = ["*"]
+      }
+      InspectFunctions = {
+        Action   = who == "operator" ? ["lambda:GetFunctionConfiguration", "lambda:ListFunctionUrlConfigs"] : []
+        Resource = distinct([for prefix in [var.prefix, var.function_prefix] : format(local.arn, "lambda", "function:${prefix}-*")])
+      }
       DiskListings = {
         Action   = try(grant.files, [])
         Resource = ["${local.bucket_arn}/*"]

@@ -15,7 +15,6 @@ locals {
       arch          = try(var.skus[local.type_of[key]].arch, "x86_64")
       has_gpus      = var.skus[local.type_of[key]].gpus_per_node > 0
       mig           = try(var.mig_presets[var.skus[local.type_of[key]].gpu_model], { names = [], resets = false })
-      scales        = group.max_size != null
     }) if contains(local.physical_types, local.type_of[key])
   }
 
@@ -36,11 +35,20 @@ locals {
   public = {
     for key, group in local.groups : key => coalesce(group.public, length(local.other_cards[key]) == 0 && length(var.subnets.public) > 0)
   }
-  subnet_ids = {
-    for key, group in local.groups : key => flatten([
-      for zone, ids in var.subnets[local.public[key] ? "public" : "private"] : ids
+  subnets = {
+    for key, group in local.groups : key => {
+      for zone, ids in var.subnets[local.public[key] ? "public" : "private"] : zone => ids
       if zone == coalesce(group.zone, zone) && contains(data.aws_ec2_instance_type_offerings.this[key].locations, zone)
-    ])
+    }
+  }
+
+  # Scaling reads from these what an empty group's nodes would offer.
+  scaling_tags = {
+    for key, subnets in local.subnets : key => merge(
+      { "gpuslice/scaling" = "on-demand" },
+      { for label, value in local.labels[key] : "gpuslice/label/${label}" => value },
+      { for zone in keys(subnets) : "gpuslice/label/topology.kubernetes.io/zone" => zone if length(subnets) == 1 },
+    )
   }
 }
 
@@ -68,7 +76,7 @@ resource "aws_autoscaling_group" "this" {
   name                = each.value.name
   min_size            = each.value.size
   max_size            = coalesce(each.value.max_size, each.value.size)
-  vpc_zone_identifier = local.subnet_ids[each.key]
+  vpc_zone_identifier = flatten(values(local.subnets[each.key]))
 
   # Auto Scaling does not know who is working on a node, so it never picks one to remove.
   protect_from_scale_in = true
@@ -83,7 +91,7 @@ resource "aws_autoscaling_group" "this" {
   }
 
   dynamic "tag" {
-    for_each = merge({ GpuType = each.value.type }, each.value.scales ? { "gpuslice/scaling" = "on-demand" } : {})
+    for_each = merge({ GpuType = each.value.type }, each.value.max_size != null ? local.scaling_tags[each.key] : {})
     content {
       key                 = tag.key
       value               = tag.value
@@ -95,7 +103,7 @@ resource "aws_autoscaling_group" "this" {
 
   lifecycle {
     precondition {
-      condition = length(local.subnet_ids[each.key]) > 0
+      condition = length(local.subnets[each.key]) > 0
       error_message = format(
         "node_groups[%q] has nowhere to start: it needs a %s subnet in %s, and EC2 offers %s in: %s. Add such a subnet, or change the group's zone.",
         each.key,

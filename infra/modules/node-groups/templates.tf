@@ -1,11 +1,14 @@
 locals {
   labels = {
     for key, group in local.groups : key => {
-      GpuType                 = group.type
-      "gpuslice/group"        = group.name
-      "gpuslice/slicing"      = group.on_demand_slicing ? "on-demand" : null
-      "gpuslice/allow-reset" = group.mig.resets && var.allow_mig_reboot ? "true" : null
-      "nvidia.com/mig.config" = group.mig_profile
+      for label, value in merge(group.labels, {
+        GpuType                 = group.type
+        "gpuslice/group"        = group.name
+        "gpuslice/capacity"     = group.spot ? "spot" : null
+        "gpuslice/slicing"      = group.on_demand_slicing ? "on-demand" : null
+        "gpuslice/allow-reset"  = group.mig.resets && var.allow_mig_reboot ? "true" : null
+        "nvidia.com/mig.config" = group.mig_profile
+      }) : label => value if value != null
     }
   }
 
@@ -24,7 +27,7 @@ locals {
         instance = { localStorage = { strategy = "RAID0" } }
         kubelet = {
           flags = compact([
-            "--node-labels=${join(",", [for label, value in local.labels[key] : "${label}=${value}" if value != null])}",
+            "--node-labels=${join(",", [for label, value in local.labels[key] : "${label}=${value}"])}",
             group.has_gpus ? "--register-with-taints=nvidia.com/gpu=present:NoSchedule" : null,
           ])
         }

@@ -28,6 +28,7 @@ variable "groups" {
     efa_cards               = optional(number)
     public                  = optional(bool)
     root_volume_gib         = optional(number, 500)
+    labels                  = optional(map(string), {})
     ami_id                  = optional(string)
   }))
 
@@ -38,6 +39,15 @@ variable "groups" {
   validation {
     condition     = alltrue([for group in var.groups : group.capacity_reservation_id == null || (group.zone != null && !group.spot)])
     error_message = "A group with a capacity_reservation_id needs that reservation's zone, and cannot be spot."
+  }
+  validation {
+    condition = alltrue(flatten([
+      for group in var.groups : [
+        for label, value in group.labels :
+        can(regex("^([a-z0-9.-]+/)?[[:alnum:]]([\\w.-]{0,61}[[:alnum:]])?=([[:alnum:]]([\\w.-]{0,61}[[:alnum:]])?)?$", "${label}=${value}")) && !can(regex("(^|\\.)(kubernetes|k8s)\\.io/", label))
+      ]
+    ]))
+    error_message = "A group's labels must be Kubernetes labels outside kubernetes.io and k8s.io, or its nodes cannot join."
   }
   validation {
     condition     = alltrue([for group in var.groups : group.capacity_reservation_id != null || !group.capacity_block])
