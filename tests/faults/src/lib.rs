@@ -1,1 +1,15 @@
+//! Runs the real passes against in-memory ports, on a virtual clock, while everything goes wrong.
+//!
+//! A seed fixes the fleet, the traffic, every latency and every fault, so a failing run replays.
 
+mod checks;
+mod cluster;
+mod executor;
+mod lambda;
+mod nodes;
+mod ports;
+mod scenario;
+mod tables;
+mod world;
+
+pub use scenario::{Mode, Summary, run};

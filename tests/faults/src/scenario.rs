@@ -1,0 +1,339 @@
+//! Draws a fleet, its users and its mishaps from a seed, and runs them until all has settled.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use gpuslice_core::catalog::Catalog;
+use gpuslice_core::time::{HOUR, MINUTE, SECOND};
+use gpuslice_platform::ports::{Group, Kind, Queue};
+use gpuslice_platform::settings::Settings;
+use serde_json::{Value, json};
+
+use crate::checks::{self, Expected};
+use crate::cluster::{all, name_of};
+use crate::lambda::{self, Function};
+use crate::nodes::{self, GPU};
+use crate::world::{Dependency, Weather, World};
+
+/// Users act and faults strike for this long. Then the weather clears, and all must settle.
+const STORM: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = HOUR.saturating_mul(2);
+/// Only a cancel can end a reservation of this length before patience runs out.
+const UNTIL_CANCELLED: u64 = 36_000;
+
+static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
+    let skus = "skus:
+- { name: h100, instance_type: p5.48xlarge, gpus_per_node: 8, vcpus: 96, memory_gib: 1024, efa_cards: 0, gpu_model: h100-80gb }
+- { name: h100-mig-1g, backing: h100, profile: 1g.10gb }
+- { name: h100-mig-3g, backing: h100, profile: 3g.40gb }
+- { name: t4, instance_type: g4dn.12xlarge, gpus_per_node: 4, vcpus: 96, memory_gib: 1024, efa_cards: 0 }";
+    Catalog::parse(skus).expect("the catalog is valid")
+});
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mode {
+    /// No random faults of calls or messages.
+    pub calm: bool,
+    /// The process that makes this write, counted from 1, dies right after it.
+    pub crash_after_effect: Option<u64>,
+    /// Lets every commit through, whatever version it read: the bug that the checks must catch.
+    pub without_version_condition: bool,
+    /// Prints each step.
+    pub narrate: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    /// Writes to anything outside the process.
+    pub effects: u64,
+    pub counts: BTreeMap<&'static str, u64>,
+    pub outcomes: BTreeMap<String, u64>,
+}
+
+/// Returns the first violation, if there is one.
+pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
+    let world = World::new(seed, mode, CATALOG.clone());
+    configure(&world);
+    let asks = build_fleet(&world);
+    for _ in 0..world.between(3..8) {
+        let ask = world.pick(&asks);
+        world.spawn(async move |world| user(world, ask).await);
+    }
+    for _ in 0..world.between(0..3) {
+        world.spawn(mishap);
+    }
+    [Function::Expiry, Function::Reconciler]
+        .into_iter()
+        .for_each(|function| lambda::schedule(&world, function));
+
+    let mut next_check = STORM;
+    while world.violation.borrow().is_none() && world.executor.step() {
+        if world.elapsed() >= next_check {
+            world.weather.set(Weather::default());
+            next_check = world.elapsed() + SECOND * 20;
+            match checks::unfinished(&world) {
+                None => break,
+                Some(what) => world.require(world.elapsed() < PATIENCE, || what),
+            }
+        }
+    }
+    checks::outcomes(&world);
+    world.executor.drop_tasks();
+    world.lambda.take();
+    world.violation.take().map_or_else(|| Ok(world.summary.take()), Err)
+}
+
+fn configure(world: &World) {
+    world.settings.replace(Settings {
+        image: Some("example/box:1".into()),
+        user_roles: vec!["AROAUSERS".into()],
+        gpu_limits: [("*".into(), 1000.0)].into_iter().filter(|_| world.chance(0.3)).collect(),
+        // Safety must not rest on the lease, so some runs have none.
+        lease: SECOND * world.pick(&[0, 2, 15]),
+        startup: SECOND * 5,
+        grace: SECOND * 3,
+        unschedulable: SECOND * 8,
+        image_pull: SECOND * 5,
+        group: MINUTE * 4,
+        node_loss: SECOND * 30,
+        reslice: SECOND * 15,
+        reslice_deadline: MINUTE,
+        config_lag: SECOND,
+        idle_node: SECOND * 20,
+        ..Settings::default()
+    });
+    // Each run has its own mix, since one fault that is common can hide the work of another.
+    let rate = |most: f64| most * world.pick(&[0.0, 0.2, 1.0]);
+    let weather = Weather {
+        throttle: rate(0.04),
+        lost_reply: rate(0.06),
+        transaction_conflict: rate(0.08),
+        stall: rate(0.015),
+        crash: rate(0.05),
+        duplicate_message: rate(0.5),
+        late_message: rate(0.3),
+    };
+    world.weather.set(if world.mode.calm { Weather::default() } else { weather });
+}
+
+/// A SKU, a count and a number of nodes.
+type Ask = (&'static str, u32, u32);
+
+/// Returns what this fleet can serve.
+fn build_fleet(world: &Rc<World>) -> Vec<Ask> {
+    let whole = [(GPU.to_owned(), 8)].into();
+    nodes::add(world, "whole-1", "h100", &whole, json!({}));
+    let mut asks = vec![("h100", 1, 1), ("h100", 4, 1), ("h100", 5, 1), ("h100", 8, 1)];
+    match world.between(0..5) {
+        0 => {}
+        1 => {
+            nodes::add(world, "whole-2", "h100", &whole, json!({}));
+            asks.extend([("h100", 8, 2), ("h100", 4, 2)]);
+        }
+        2 => {
+            let slices = [
+                ("nvidia.com/mig-1g.10gb".into(), 16),
+                ("nvidia.com/mig-2g.20gb".into(), 8),
+                ("nvidia.com/mig-3g.40gb".into(), 8),
+            ];
+            nodes::add(world, "sliced", "h100", &slices.into(), json!({}));
+            asks.extend([("h100-mig-1g", 9, 1), ("h100-mig-1g", 16, 1), ("h100-mig-3g", 5, 1)]);
+        }
+        3 => {
+            let labels = json!({ "gpuslice/slicing": "on-demand", "nvidia.com/mig.config": "all-disabled", "nvidia.com/mig.config.state": "success" });
+            nodes::add(world, "on-demand", "h100", &whole, labels);
+            let settings = world.settings.borrow().clone();
+            let config = "version: v1\nmig-configs:\n  all-disabled:\n  - { devices: all, mig-enabled: false }\n";
+            let map = json!({ "metadata": { "name": settings.mig_config_map }, "data": { "config.yaml": config } });
+            world.create(Kind::CONFIG_MAP.within(&settings.mig_namespace), map).expect("it is new");
+            asks.extend([
+                ("h100-mig-1g", 16, 1),
+                ("h100-mig-1g", 30, 1),
+                ("h100-mig-3g", 12, 1),
+                ("h100", 8, 2),
+            ]);
+        }
+        _ => {
+            let name = format!("{}-t4", world.settings.borrow().group_prefix);
+            world.groups.borrow_mut().push(Group {
+                name,
+                tags: [("gpuslice/scaling".into(), "on-demand".into())].into(),
+                max: 2,
+                ..Group::default()
+            });
+            asks.extend([("t4", 1, 1), ("t4", 3, 1), ("t4", 4, 1), ("t4", 4, 2)]);
+        }
+    }
+    asks
+}
+
+fn new_id(world: &World) -> String {
+    format!("{:08x}-0000-4000-8000-{:012x}", world.between(0..1 << 32), world.executor.unique())
+}
+
+/// Sends as `sender`, whoever the message says it is from.
+fn send(world: &Rc<World>, sender: &str, mut message: Value) {
+    message["version"] = "0.7.16".into();
+    lambda::send(
+        world,
+        Queue::Requests,
+        message.to_string(),
+        &format!("AROAUSERS:{sender}"),
+        Duration::ZERO,
+    );
+}
+
+/// Reserves, and then may cancel, edit, or be preyed on.
+async fn user(world: &Rc<World>, (sku, count, nodes): Ask) {
+    world.sleep_ms(if world.chance(0.5) { 0..50 } else { 0..60_000 }).await;
+    let name = world.pick(&["ada", "bo"]);
+    let (cancels, has_bad_image) = (world.chance(0.35), world.chance(0.05));
+    let seconds = if cancels { UNTIL_CANCELLED } else { world.between(5..60) };
+    let (unit, ids): (_, Vec<_>) = (new_id(world), (0..nodes).map(|_| new_id(world)).collect());
+    let status = if cancels {
+        "cancelled"
+    } else if has_bad_image {
+        "failed"
+    } else {
+        "expired"
+    };
+    let mut reserves = Vec::new();
+    for (rank, id) in ids.iter().enumerate() {
+        let expected = Expected {
+            user: name,
+            unit: unit.clone(),
+            status,
+            most_seconds: seconds,
+            is_excused: has_bad_image,
+        };
+        world.expected.borrow_mut().requests.insert(id.clone(), expected);
+        reserves.push(json!({
+            "reservation_id": id, "user_id": name, "github_user": name, "no_persistent_disk": true,
+            "gpu_type": sku, "gpu_count": count, "duration_hours": seconds as f64 / 3600.0,
+            "dockerimage": has_bad_image.then_some(nodes::UNPULLABLE_IMAGE),
+            "is_multinode": nodes > 1, "master_reservation_id": unit, "node_index": rank, "total_nodes": nodes,
+        }));
+    }
+    let target = world.pick(&ids);
+    let cancel = json!({ "type": "cancellation", "user_id": name, "reservation_id": if world.chance(0.5) { &target[..8] } else { &target } });
+    let overtakes = cancels && world.chance(0.3);
+    if overtakes {
+        send(world, name, cancel.clone());
+        world.sleep_ms(0..100).await;
+    }
+    reserves.into_iter().for_each(|reserve| send(world, name, reserve));
+
+    for _ in 0..world.between(0..3) {
+        world.sleep_ms(0..15_000).await;
+        let edit = |action| json!({ "action": action, "user_id": name, "reservation_id": target, "extension_hours": 0.005, "github_username": "cy" });
+        match world.between(0..6) {
+            0 | 1 => {
+                let expected = &mut world.expected.borrow_mut().requests;
+                expected
+                    .values_mut()
+                    .filter(|member| member.unit == unit)
+                    .for_each(|member| member.most_seconds += 18);
+                send(world, name, edit("extend_reservation"));
+            }
+            2 => send(world, name, edit("add_user")),
+            3 => send(world, name, edit(world.pick(&["enable_jupyter", "disable_jupyter"]))),
+            4 => send(world, "mallory", cancel.clone()),
+            _ => send(
+                world,
+                "mallory",
+                json!({ "type": "cancellation", "user_id": "mallory", "reservation_id": target }),
+            ),
+        }
+    }
+    if cancels && !overtakes {
+        world.sleep_ms(if world.chance(0.5) { 0..300 } else { 0..30_000 }).await;
+        send(world, name, cancel);
+    }
+}
+
+async fn mishap(world: &Rc<World>) {
+    world.sleep_ms(0..80_000).await;
+    let pods: Vec<_> = all(&world.objects.borrow(), Kind::POD)
+        .filter(|pod| !pod["spec"]["nodeName"].is_null())
+        .cloned()
+        .collect();
+    let victim = (!pods.is_empty()).then(|| world.pick(&pods));
+    match (world.between(0..6), victim) {
+        (0, Some(pod)) => {
+            world.note("eviction", || name_of(&pod).into());
+            world.expected.borrow_mut().excuse_named_in(name_of(&pod));
+            if world.chance(0.5) {
+                world.amend(
+                    Kind::POD,
+                    &pod,
+                    json!({ "status": { "phase": "Failed", "reason": "Evicted" } }),
+                );
+            } else {
+                world.delete(Kind::POD, &pod, None);
+            }
+        }
+        (1, _) => lose_node(world).await,
+        (2, _) => run_foreign_pod(world).await,
+        _ if world.mode.calm => {}
+        _ => {
+            let dependency = world.pick(&[
+                Dependency::Dynamo,
+                Dependency::Kubernetes,
+                Dependency::Sqs,
+                Dependency::Other,
+            ]);
+            world.note("outage", || format!("{dependency:?}"));
+            world
+                .down_until
+                .borrow_mut()
+                .insert(dependency, world.now() + SECOND * world.between(2..70) as u32);
+        }
+    }
+}
+
+/// It falls silent or vanishes, and another takes its place.
+async fn lose_node(world: &Rc<World>) {
+    let Some(node) = world.object(Kind::NODE, "whole-1") else { return };
+    world.note("node loss", String::new);
+    nodes::pods_on(world, "whole-1")
+        .iter()
+        .for_each(|pod| world.expected.borrow_mut().excuse_named_in(name_of(pod)));
+    if world.chance(0.5) {
+        let silent = json!({ "type": "Ready", "status": "Unknown", "lastTransitionTime": world.kubernetes_time() });
+        world.amend(Kind::NODE, &node, json!({ "status": { "conditions": [silent] } }));
+    } else {
+        world.remove(Kind::NODE, &node);
+    }
+    world.sleep_ms(1000..30_000).await;
+    nodes::add(
+        world,
+        &format!("spare-{}", world.executor.unique()),
+        "h100",
+        &[(GPU.into(), 8)].into(),
+        json!({}),
+    );
+}
+
+/// Someone else's pod competes for GPUs through the scheduler, for a while.
+async fn run_foreign_pod(world: &Rc<World>) {
+    let names: Vec<_> =
+        all(&world.objects.borrow(), Kind::NODE).map(|node| name_of(node).to_owned()).collect();
+    if names.is_empty() {
+        return;
+    }
+    let pinned =
+        json!({ "nodeSelectorTerms": [{ "matchFields": [{ "values": [world.pick(&names)] }] }] });
+    let pod = json!({
+        "metadata": { "name": format!("foreign-{}", world.executor.unique()) },
+        "spec": {
+            "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": pinned } },
+            "containers": [{ "resources": { "requests": { GPU: world.pick(&["1", "4"]) } } }],
+        },
+    });
+    world.note("foreign pod", String::new);
+    let pod = world.create(Kind::POD.within("training"), pod).expect("its name is new");
+    world.sleep_ms(5_000..60_000).await;
+    world.remove(Kind::POD, &pod);
+}

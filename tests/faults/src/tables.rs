@@ -1,0 +1,133 @@
+//! DynamoDB in memory, with the limits that emulators forgive.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use async_trait::async_trait;
+use gpuslice_platform::ports::{
+    Action, Condition, Fault, Item, Key, MAX_WRITES, Result, Table, Tables, Write,
+};
+use serde_json::Value;
+
+use crate::checks;
+use crate::world::{Dependency::Dynamo, Link, World};
+
+pub type Items = BTreeMap<Key, Item>;
+
+#[async_trait(?Send)]
+impl Tables for Link {
+    async fn get(&self, key: Key) -> Result<Option<Item>> {
+        self.read(Dynamo, |world| Ok(world.items.borrow().get(&key).cloned())).await
+    }
+
+    /// Like the real one, it is not a snapshot: writes can land between two of its items.
+    async fn query(&self, table: Table, hash: &str, prefix: &str) -> Result<Vec<Item>> {
+        let page = |world: &World, after: Option<&Key>| -> Vec<(Key, Item)> {
+            let is_match = |key: &Key| {
+                key.table == table
+                    && key.hash == hash
+                    && key.range.as_deref().unwrap_or_default().starts_with(prefix)
+            };
+            let items = world.items.borrow();
+            let matches =
+                items.range(table.key(hash).and(prefix)..).take_while(|(key, _)| is_match(key));
+            matches
+                .filter(|(key, _)| Some(*key) > after)
+                .map(|(key, item)| (key.clone(), item.clone()))
+                .collect()
+        };
+        let mut found = self.read(Dynamo, |world| Ok(page(world, None))).await?;
+        if found.len() > 1 && self.world.chance(0.3) {
+            found.truncate(found.len() / 2);
+            found.extend(page(&self.world, found.last().map(|(key, _)| key)));
+        }
+        Ok(found.into_iter().map(|(_, item)| item).collect())
+    }
+
+    async fn scan(&self, table: Table) -> Result<Vec<Item>> {
+        self.world
+            .require(table != Table::Reservations, || "a function scanned the reservations".into());
+        self.read(Dynamo, |world| {
+            Ok(items_of(&world.items.borrow(), table).map(|(_, item)| item.clone()).collect())
+        })
+        .await
+    }
+
+    async fn write(&self, writes: Vec<Write>) -> Result<()> {
+        Link::write(self, Dynamo, |world| transact(world, writes)).await
+    }
+}
+
+pub fn items_of(items: &Items, table: Table) -> impl Iterator<Item = (&Key, &Item)> {
+    items.range(table.key("")..).take_while(move |(key, _)| key.table == table)
+}
+
+fn transact(world: &World, writes: Vec<Write>) -> Result<()> {
+    let keys: BTreeSet<_> = writes.iter().map(|write| &write.key).collect();
+    world.require(writes.len() <= MAX_WRITES && keys.len() == writes.len(), || {
+        format!("DynamoDB would refuse a transaction on {keys:?}")
+    });
+    if world.chance(world.weather.get().transaction_conflict) {
+        world.note("transaction conflict", String::new);
+        return Err(Fault::Conflict("TransactionConflict".into()));
+    }
+    let is_unmet = |write: &Write| {
+        let is_waived = world.mode.without_version_condition && write.key.hash == "pools";
+        !is_waived
+            && write
+                .condition
+                .as_ref()
+                .is_some_and(|condition| !holds(condition, world.items.borrow().get(&write.key)))
+    };
+    let unmet: Vec<_> = (0..writes.len()).filter(|&index| is_unmet(&writes[index])).collect();
+    if !unmet.is_empty() {
+        if writes[0].key.hash == "pools" {
+            world.note("lost race", String::new);
+        }
+        return Err(Fault::Unmet(unmet));
+    }
+    for Write { key, action, .. } in writes {
+        let old = world.items.borrow_mut().remove(&key);
+        let new = match action {
+            Action::Check => old.clone(),
+            Action::Delete => None,
+            Action::Put(item) => Some(item),
+            Action::Update(update) => {
+                let touches_key = key
+                    .attributes()
+                    .keys()
+                    .any(|name| update.set.contains_key(name) || update.remove.contains(name));
+                world.require(!touches_key, || format!("an update of {key:?} names its key"));
+                let mut item = old.clone().unwrap_or_default();
+                item.extend(update.set);
+                item.retain(|name, _| !update.remove.contains(name));
+                for (name, values) in update.append {
+                    item.entry(name)
+                        .or_insert(Value::Array(Vec::new()))
+                        .as_array_mut()
+                        .expect("a list")
+                        .extend(values);
+                }
+                Some(item)
+            }
+        };
+        let new = new.map(|item| item.into_iter().chain(key.attributes()).collect());
+        checks::item_changed(world, &key, old.as_ref(), new.as_ref());
+        world.items.borrow_mut().extend(new.map(|item| (key, item)));
+    }
+    checks::no_double_claim(world);
+    Ok(())
+}
+
+fn holds(condition: &Condition, item: Option<&Item>) -> bool {
+    let attribute = |name: &str| item.and_then(|item| item.get(name));
+    match condition {
+        Condition::Absent(name) => attribute(name).is_none(),
+        Condition::Equals(name, value) => attribute(name) == Some(value),
+        Condition::AtMost(name, most) => {
+            attribute(name).and_then(Value::as_i64).is_some_and(|number| number <= *most)
+        }
+        Condition::Not(inner) => !holds(inner, item),
+        Condition::All(terms) => terms.iter().all(|term| holds(term, item)),
+        Condition::Any(terms) => terms.iter().any(|term| holds(term, item)),
+    }
+}
