@@ -85,6 +85,9 @@ pub struct Reservation {
     /// Lines in its row's history, which must not outgrow the row.
     #[serde(default)]
     pub history_lines: u32,
+    /// The name of its pod, if gpu-dev made that. Nothing inside such a box can be changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inherited_pod: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -221,12 +224,17 @@ impl Reservation {
             edits_seen: Vec::new(),
             notices: Vec::new(),
             history_lines: 0,
+            inherited_pod: None,
             request,
         }
     }
 
     pub fn id(&self) -> &ReservationId {
         &self.request.id
+    }
+
+    pub fn pod_name(&self) -> String {
+        self.inherited_pod.clone().unwrap_or_else(|| self.id().pod_name())
     }
 }
 
@@ -238,6 +246,15 @@ impl State {
             | Self::Active(Running { placement, .. })
             | Self::Releasing { placement, .. } => Some(placement),
             Self::Queued(_) | Self::Ended(_) => None,
+        }
+    }
+
+    /// Since when it has held its devices, until it begins to let go of them.
+    pub fn claimed(&self) -> Option<Timestamp> {
+        match self {
+            Self::Preparing(starting) => Some(starting.since),
+            Self::Active(running) => Some(running.claimed),
+            Self::Queued(_) | Self::Releasing { .. } | Self::Ended(_) => None,
         }
     }
 

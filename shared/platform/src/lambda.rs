@@ -42,7 +42,11 @@ impl Clock for SystemClock {
 impl Outside {
     /// The real services. Nothing is contacted until it is used.
     pub async fn connect(settings: &Settings) -> Self {
-        let (aws, web) = (Aws::load().await, Web::default());
+        Self::on(Aws::load().await, settings)
+    }
+
+    pub fn on(aws: Aws, settings: &Settings) -> Self {
+        let web = Web::default();
         Self {
             tables: Rc::new(Dynamo::new(&aws, settings)),
             cluster: Rc::new(Kubernetes::new(&aws, settings)),

@@ -40,6 +40,7 @@ pub struct Settings {
     pub host_network: HostNetwork,
     pub storage_class: String,
     pub snapshot_class: String,
+    pub disk_gib: u32,
     pub disk_contents_bucket: Option<String>,
     pub shared_storage_class: Option<String>,
     pub mig_namespace: String,
@@ -70,6 +71,8 @@ pub struct Settings {
     pub config_lag: Duration,
     #[serde(rename = "idle_node_seconds", deserialize_with = "seconds")]
     pub idle_node: Duration,
+    #[serde(rename = "snapshot_retry_seconds", deserialize_with = "seconds")]
+    pub snapshot_retry: Duration,
 }
 
 /// Which boxes share their node's network.
@@ -105,6 +108,7 @@ impl Default for Settings {
             host_network: HostNetwork::Never,
             storage_class: "gpuslice-disk".into(),
             snapshot_class: "gpuslice-disk".into(),
+            disk_gib: 1024,
             disk_contents_bucket: None,
             shared_storage_class: None,
             mig_namespace: "gpu-operator".into(),
@@ -122,6 +126,7 @@ impl Default for Settings {
             reslice_deadline: seconds(900),
             config_lag: seconds(90),
             idle_node: seconds(900),
+            snapshot_retry: seconds(30),
         }
     }
 }

@@ -136,7 +136,7 @@ impl Pass<'_> {
         let is_leaving = reservation.chore() == Some(Chore::Remove);
         for millis in PAUSES_MS {
             self.invocation.outside.clock.pause(Duration::from_millis(millis)).await;
-            match self.read_pod(reservation.id()).await {
+            match self.read_pod(reservation).await {
                 Ok(Some(pod)) if is_leaving || matches!(pod.sight(), PodSight::Starting(_)) => {}
                 _ => return,
             }

@@ -45,7 +45,7 @@ impl<'a> Index<'a> {
     }
 
     fn pod(&self, reservation: &Reservation) -> Option<&'a Pod> {
-        self.pods.get(reservation.id().pod_name().as_str()).copied()
+        self.pods.get(reservation.pod_name().as_str()).copied()
     }
 
     fn is_node_fine(&self, name: &str) -> bool {
@@ -107,11 +107,11 @@ impl Pass<'_> {
         Looked { inventory, ..looked }
     }
 
-    pub(super) async fn read_pod(&self, id: &ReservationId) -> Result<Option<Pod>> {
+    pub(super) async fn read_pod(&self, reservation: &Reservation) -> Result<Option<Pod>> {
         self.invocation
             .outside
             .cluster
-            .get(self.invocation.pods(), &id.pod_name())
+            .get(self.invocation.pods(), &reservation.pod_name())
             .await?
             .as_ref()
             .map(slim)
@@ -127,7 +127,7 @@ impl Pass<'_> {
         let (service, cluster) = (self.invocation, &self.invocation.outside.cluster);
         let pod = match listed {
             Some(listed) => listed.pod(reservation).cloned(),
-            None => self.read_pod(reservation.id()).await?,
+            None => self.read_pod(reservation).await?,
         };
         let machine = match suspect_node {
             Some(name) => sight::machine(
@@ -149,12 +149,7 @@ impl Pass<'_> {
             && !reservation.request.options.preserve_entrypoint
         {
             let printed = cluster
-                .logs(
-                    &service.settings.namespace,
-                    &reservation.id().pod_name(),
-                    container,
-                    LOG_LINES,
-                )
+                .logs(&service.settings.namespace, &reservation.pod_name(), container, LOG_LINES)
                 .await;
             *logs = printed.ok().map(|printed| tail(&printed));
         }

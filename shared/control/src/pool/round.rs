@@ -144,7 +144,8 @@ impl<'a> Pass<'a> {
             if !is_due {
                 return true;
             }
-            if ledger.queue().is_empty() {
+            // With nobody waiting, only a node that was re-sliced may need a new layout.
+            if ledger.queue().is_empty() && ledger.nodes.is_empty() {
                 ledger.agenda.review_at = None;
                 return true;
             }

@@ -15,6 +15,8 @@ use crate::time::{MINUTE, Timestamp, spoken};
 pub const MAX_COLLABORATORS: usize = 20;
 /// Far more edits than can be made while one message waits for its redelivery.
 const EDITS_REMEMBERED: usize = 64;
+const INHERITED: &str = "This box was started by the previous backend, so its users and Jupyter \
+    cannot be changed from outside. Do it inside the box, or reserve a new one.";
 
 /// A change to a live reservation, from someone already known to own it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,7 +95,10 @@ impl Ledger {
         if !self.reservations.get(id).is_some_and(is_open) {
             return Ok(());
         }
+        let is_inherited = self.reservations[id].inherited_pod.is_some();
         let answer = match change {
+            Change::AddUser(_) if is_inherited => (Topic::AddUser, Some(INHERITED.into())),
+            Change::Jupyter(_) if is_inherited => (Topic::Other, Some(INHERITED.into())),
             Change::Cancel => {
                 self.end(id, Ending::cancelled(now));
                 return Ok(());

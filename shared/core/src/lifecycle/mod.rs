@@ -45,6 +45,7 @@ impl Reservation {
     pub fn chore(&self) -> Option<Chore> {
         match &self.state {
             State::Preparing(starting) if starting.ports.is_none() => Some(Chore::Provision),
+            State::Active(_) if self.inherited_pod.is_some() => None,
             State::Active(_) if self.wanted.revision > self.applied.revision => Some(Chore::Update),
             State::Releasing { .. } => Some(Chore::Remove),
             _ => None,

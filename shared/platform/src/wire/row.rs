@@ -22,7 +22,9 @@ const WRITER: &str = "gpuslice-";
 const STATUS_LINE: &str = "current_detailed_status";
 const MAX_HISTORY_LINES: u32 = 100;
 /// What an ended row still shows, though the ledger no longer has it.
-const KEPT_AFTER_END: [&str; 11] = [
+const KEPT_AFTER_END: [&str; 13] = [
+    "claimed_at",
+    "gpu_equivalents",
     "launched_at",
     "expires_at",
     "pod_name",
@@ -145,7 +147,9 @@ impl Rows<'_> {
         }
         if let Some(placement) = state.placement().filter(|_| !reservation.is_waiting()) {
             row.extend(item! {
-                "pod_name": request.id.pod_name(),
+                "pod_name": reservation.pod_name(),
+                "claimed_at": state.claimed().map(time),
+                "gpu_equivalents": sku.map(|sku| sku.machine.gpu_equivalent(&placement.kind) * f64::from(placement.count)),
                 "namespace": self.settings.namespace,
                 "node_name": placement.node,
                 "instance_type": sku.map(|sku| &sku.machine.instance_type),
@@ -287,7 +291,7 @@ fn with_notes(line: &str, reservation: &Reservation, placement: &Placement) -> S
             "--spot does not choose the machine here: the operator decides which groups are spot.",
         );
     }
-    if reservation.wanted.jupyter {
+    if reservation.wanted.jupyter && reservation.inherited_pod.is_none() {
         sentences.push("For Jupyter's token, run gpu-dev-jupyter-url in the box.");
     }
     sentences.join(" ")
