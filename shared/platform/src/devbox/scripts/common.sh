@@ -18,6 +18,10 @@ give_dev() {
     cat >"$2.new" && chown "$DEV_ID:$DEV_ID" "$2.new" && chmod "$1" "$2.new" && mv -f "$2.new" "$2"
 }
 
+is_alive() {
+    [ -n "$1" ] && kill -0 "$1" 2>/dev/null
+}
+
 # Becomes a command run as dev, with the environment of an SSH session.
 exec_as_dev() {
     exec "$TOOLS/env" -i HOME=$DEV_HOME USER=dev LOGNAME=dev \

@@ -12,7 +12,7 @@ jupyter_not_before=0
 warned=unknown
 
 keep_sshd() {
-    ! kill -0 "$sshd_pid" 2>/dev/null || return
+    ! is_alive "$sshd_pid" || return
     local ports port
     read -r ports <"$BOX/ssh_ports"
     set --
@@ -86,7 +86,7 @@ follow_jupyter() {
         jupyter_pid='' jupyter_port=$port
     fi
     [ -n "$port" ] && [ "$EPOCHSECONDS" -ge $jupyter_not_before ] || return
-    ! kill -0 "$jupyter_pid" 2>/dev/null || return
+    ! is_alive "$jupyter_pid" || return
 
     if [ ! -s "$STATE/jupyter_token" ]; then
         head -c 24 /dev/urandom | xxd -p | give_dev 600 "$STATE/jupyter_token"

@@ -4,7 +4,7 @@
 # shellcheck source=common.sh
 . /etc/gpuslice/box/common.sh
 
-read -r pid <"$STATE/sshd.pid" && kill -0 "$pid" || exit 1
+read -r pid <"$STATE/sshd.pid" && is_alive "$pid" || exit 1
 [ "$1" = first ] || exit 0
 [ -z "$MULTINODE_HOSTS" ] || [ -f "$STATE/peers" ] || exit 1
 read -r port _ <"$BOX/ssh_ports"

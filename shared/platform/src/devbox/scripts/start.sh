@@ -27,7 +27,7 @@ stop() {
 if [ "$1" != guest ]; then
     trap stop TERM INT
     # After a kill for lack of memory, what is left here would still count against the limit.
-    "$TOOLS/find" /dev/shm -mindepth 1 -delete
+    [ ! -f "$STATE/host_key" ] || "$TOOLS/rm" -rf /dev/shm/*
 fi
 
 umask 022
