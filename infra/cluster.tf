@@ -5,10 +5,10 @@ module "new_cluster" {
   count  = var.new_cluster == null ? 0 : 1
 
   name               = var.cluster_name
-  kubernetes_version = var.new_cluster.kubernetes_version
+  kubernetes_version = try(var.new_cluster.kubernetes_version, null)
   zones              = var.new_cluster.zones
-  vpc_cidr           = var.new_cluster.vpc_cidr
-  api_cidrs          = var.new_cluster.api_cidrs
+  vpc_cidr           = try(var.new_cluster.vpc_cidr, null)
+  api_cidrs          = try(var.new_cluster.api_cidrs, null)
 }
 
 data "aws_eks_cluster" "existing" {
@@ -60,7 +60,7 @@ locals {
   }
 
   # Lambda has no fixed addresses, so outside the VPC it reaches only an API that is open to all.
-  api_is_open = var.new_cluster != null ? contains(var.new_cluster.api_cidrs, "0.0.0.0/0") : (
+  api_is_open = var.new_cluster != null ? module.new_cluster[0].api_is_open : (
     local.eks.vpc_config[0].endpoint_public_access && contains(local.eks.vpc_config[0].public_access_cidrs, "0.0.0.0/0")
   )
 }

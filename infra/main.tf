@@ -110,7 +110,6 @@ module "node_groups" {
   subnets            = local.subnets
   security_group_ids = concat([local.cluster_security_group_id], var.node_security_group_ids)
   ssh_cidrs          = var.ssh_cidrs
-  host_network       = lookup(var.settings, "GPUSLICE_HOST_NETWORK", "never") != "never"
   tags               = var.tags
 }
 

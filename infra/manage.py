@@ -92,11 +92,9 @@ class Deployment:
         module = self.scratch / "variables"
         module.mkdir()
         shutil.copy(INFRA / "variables.tf", module)
-        # -json would turn errors into JSON too, and a misspelt name is only a warning.
-        said = output_of(
-            "tofu", "plan", "-input=false", f"-var-file={self.file}", "-out=plan", cwd=module
-        )
-        if "undeclared variable" in said:
+        options = ["-input=false", "-no-color", f"-var-file={self.file}", "-out=plan"]
+        said = output_of("tofu", "plan", *options, cwd=module)
+        if "undeclared variable" in said:  # To OpenTofu, a misspelt name is only a warning.
             sys.exit(f"{said[said.index('Warning') :]}\nCorrect the name: see infra/variables.tf.")
         plan = json.loads(output_of("tofu", "show", "-json", "plan", cwd=module))
         return {name: variable["value"] for name, variable in plan["variables"].items()}
@@ -112,8 +110,8 @@ class Deployment:
     def open(self) -> None:
         """Points every later `tofu` command at this deployment."""
         use("awscli")
-        os.environ["TF_VAR_state_file"] = str(self.file.with_suffix(".tfstate"))
-        os.environ["TF_VAR_package_dir"] = str(PACKAGE_DIR)
+        state = self.file.with_suffix(".tfstate")
+        os.environ.update(TF_VAR_state_file=str(state), TF_VAR_package_dir=str(PACKAGE_DIR))
         files = {"catalog_file": self.catalog, "pod_overlay_file": self.pod_overlay}
         options = [f"-var-file={self.file}"]
         options += [f"-var={name}={file}" for name, file in files.items() if file]

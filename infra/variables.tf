@@ -77,19 +77,20 @@ variable "cluster_name" {
   type        = string
 }
 
+# Untyped, as node_groups is: a type would drop a misspelt field in silence.
 variable "new_cluster" {
-  description = "Makes a VPC and the cluster."
-  type = object({
-    zones              = list(string)
-    kubernetes_version = optional(string, "1.34")
-    vpc_cidr           = optional(string, "10.42.0.0/16")
-    api_cidrs          = optional(list(string), ["0.0.0.0/0"])
-  })
-  default = null
+  description = "Makes a VPC and the cluster. The fields are the variables of modules/cluster."
+  type        = any
+  default     = null
 
   validation {
-    condition = var.new_cluster == null ? true : (
-      length(distinct(var.new_cluster.zones)) >= 2 && alltrue([for zone in var.new_cluster.zones : can(regex("^${var.region}[a-h]$", zone))])
+    condition     = length(setsubtract(try(keys(var.new_cluster), []), ["zones", "kubernetes_version", "vpc_cidr", "api_cidrs"])) == 0
+    error_message = "new_cluster's fields are zones, kubernetes_version, vpc_cidr and api_cidrs."
+  }
+  validation {
+    condition = var.new_cluster == null || try(
+      length(distinct(var.new_cluster.zones)) >= 2 && alltrue([for zone in var.new_cluster.zones : can(regex("^${var.region}[a-h]$", zone))]),
+      false,
     )
     error_message = "new_cluster.zones needs two or more zones of the region, such as \"${var.region}a\" and \"${var.region}b\"."
   }
@@ -150,7 +151,7 @@ variable "shared_storage" {
 
 # Nodes
 
-# Typed in modules/node-groups. A type here would drop a misspelt field in silence.
+# Typed in modules/node-groups.
 variable "node_groups" {
   description = "The Auto Scaling groups, keyed <type> or <type>-cr<letters or digits>, where <type> is a physical SKU of the catalog."
   type        = any

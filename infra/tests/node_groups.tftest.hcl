@@ -15,7 +15,6 @@ variables {
   cluster            = { name = "c", version = "1.34", endpoint = "https://c.example", ca = "Y2E=", service_cidr = "172.20.0.0/16", vpc_id = "vpc-1" }
   security_group_ids = ["sg-1"]
   ssh_cidrs          = ["203.0.113.0/24"]
-  host_network       = false
   tags               = {}
   subnets = {
     public  = { us-east-2a = ["public-a"], us-east-2b = ["public-b"], us-east-2c = ["public-c"] }

@@ -11,3 +11,8 @@ output "subnets" {
     private = { for zone, subnet in aws_subnet.private : zone => [subnet.id] }
   }
 }
+
+output "api_is_open" {
+  description = "Whether any address can reach the Kubernetes API."
+  value       = contains(var.api_cidrs, "0.0.0.0/0")
+}

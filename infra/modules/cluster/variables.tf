@@ -6,6 +6,8 @@ variable "name" {
 variable "kubernetes_version" {
   description = "The cluster's minor version."
   type        = string
+  default     = "1.34"
+  nullable    = false
 }
 
 variable "zones" {
@@ -16,9 +18,13 @@ variable "zones" {
 variable "vpc_cidr" {
   description = "The VPC's addresses."
   type        = string
+  default     = "10.42.0.0/16"
+  nullable    = false
 }
 
 variable "api_cidrs" {
   description = "Who can reach the Kubernetes API from outside the VPC."
   type        = list(string)
+  default     = ["0.0.0.0/0"]
+  nullable    = false
 }

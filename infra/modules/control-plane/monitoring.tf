@@ -22,7 +22,13 @@ locals {
     {
       for key in local.dead_letter_queues : key => {
         description = "${var.prefix}-${key} holds messages that kept failing. Run `gpuslice doctor`."
-        metric      = { namespace = "AWS/SQS", name = "ApproximateNumberOfMessagesVisible", stat = "Maximum", dimensions = { QueueName = "${var.prefix}-${key}" } }
+        metric = {
+          namespace = "AWS/SQS"
+          # The sweep keeps hidden the messages that it has read.
+          name       = "ApproximateNumberOfMessages${contains(local.grants.reservation-expiry.peek, key) ? "NotVisible" : "Visible"}"
+          stat       = "Maximum"
+          dimensions = { QueueName = "${var.prefix}-${key}" }
+        }
       }
     },
   )

@@ -1,11 +1,5 @@
 locals {
   security_group_ids = concat([aws_security_group.nodes.id], var.security_group_ids)
-
-  # Boxes are reached through NodePorts, or on fixed ports when they share the node's network.
-  ports = merge(
-    { node-ports = { from = 30000, to = 32767 } },
-    var.host_network ? { host-ssh = { from = 2222, to = 2222 } } : {},
-  )
 }
 
 module "role" {
@@ -30,14 +24,15 @@ resource "aws_security_group" "nodes" {
   vpc_id      = var.cluster.vpc_id
 }
 
+# SSH and Jupyter are NodePorts.
 resource "aws_vpc_security_group_ingress_rule" "users" {
-  for_each = merge([for name, ports in local.ports : { for cidr in var.ssh_cidrs : "${name} ${cidr}" => merge(ports, { cidr = cidr }) }]...)
+  for_each = var.ssh_cidrs
 
   security_group_id = aws_security_group.nodes.id
-  cidr_ipv4         = each.value.cidr
+  cidr_ipv4         = each.value
   ip_protocol       = "tcp"
-  from_port         = each.value.from
-  to_port           = each.value.to
+  from_port         = 30000
+  to_port           = 32767
 }
 
 # EFA traffic has no IP address, so it passes only rules that name the group, in both directions.

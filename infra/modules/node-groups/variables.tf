@@ -85,11 +85,6 @@ variable "ssh_cidrs" {
   type        = set(string)
 }
 
-variable "host_network" {
-  description = "Whether boxes may share their node's network."
-  type        = bool
-}
-
 variable "tags" {
   description = "For instances and their volumes, which the provider's default tags do not reach."
   type        = map(string)
