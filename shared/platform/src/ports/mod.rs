@@ -52,6 +52,7 @@ pub enum Queue {
     Internal,
     Reconciler,
     DeadRequests,
+    DeadInternal,
 }
 
 impl Queue {
@@ -61,6 +62,7 @@ impl Queue {
             Self::Internal => "internal-queue",
             Self::Reconciler => "reconciler-queue",
             Self::DeadRequests => "reservation-dlq",
+            Self::DeadInternal => "internal-dlq",
         }
     }
 }
