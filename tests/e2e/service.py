@@ -1,18 +1,23 @@
 """What a test does to a sandbox, and what it can see there."""
 
+import base64
 import json
 import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 from e2e import messages
 from sandbox import Json, SandboxError, aws, stock_client
 from sandbox.instance import NAMESPACE, Sandbox, Settings
 from sandbox.processes import wait_for
+from sandbox.workers import CONCURRENCY, Pool
 
 PROCESSOR = "reservation-processor"
 TERMINAL = ("cancelled", "expired", "failed")
@@ -32,6 +37,7 @@ class Service:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox, self.kube, self.aws = sandbox, sandbox.kube, sandbox.aws
         self._log_starts = {log: log.stat().st_size for log in sandbox.processes.logs.iterdir()}
+        self._installed = self._namespace_contents()
 
     def start(
         self, *objects: Json, settings: Settings | None = None, schedules: bool = False
@@ -57,6 +63,18 @@ class Service:
         """Hands a batch straight to the processor, and returns once it is all acknowledged."""
         self.deliver_event(messages.sqs_event(*bodies, sender=sender))
 
+    def deliver_at_once(self, bodies: Sequence[Json]) -> None:
+        """Hands each message to one of several concurrent workers, until it is acknowledged."""
+        with (
+            Pool(self.sandbox.function(PROCESSOR)) as pool,
+            ThreadPoolExecutor(CONCURRENCY) as threads,
+        ):
+
+            def deliver(event: Json) -> None:
+                self.wait("an acknowledgement", lambda: not pool.invoke(event)["batchItemFailures"])
+
+            list(threads.map(deliver, map(messages.sqs_event, bodies)))
+
     def deliver_event(self, event: Json) -> None:
         reply = self.sandbox.invoke(PROCESSOR, event)
         assert not reply["batchItemFailures"], reply
@@ -79,6 +97,23 @@ class Service:
         """Runs availability-updater once, and returns the table."""
         self.sandbox.invoke("availability-updater")
         return self.availability()
+
+    def settle(self) -> None:
+        """Waits until both queues of the processor are empty: every due pass has run."""
+
+        def is_empty(queue: str) -> bool:
+            counts = self.aws.client("sqs").get_queue_attributes(
+                QueueUrl=self.aws.queue_url(queue),
+                AttributeNames=[
+                    "ApproximateNumberOfMessages",
+                    "ApproximateNumberOfMessagesNotVisible",
+                ],
+            )
+            return set(counts["Attributes"].values()) == {"0"}
+
+        self.wait(
+            "empty queues", lambda: all(map(is_empty, ("reservation-queue", "internal-queue")))
+        )
 
     def steer(self, node: str, key: str, value: object) -> None:
         """Sets, or with None removes, one of the stand-in kubelet's annotations."""
@@ -135,13 +170,31 @@ class Service:
     def pod(self, reservation_id: str) -> Json | None:
         return self.kube.get("Pod", pod_name(reservation_id), NAMESPACE)
 
+    def box_files(self, reservation_id: str) -> dict[str, str]:
+        """The files that a box's pod is given through Secrets."""
+        pod = self.pod(reservation_id) or {}
+        names = [v["secret"]["secretName"] for v in pod["spec"]["volumes"] if "secret" in v]
+        secrets = [self.kube.get("Secret", name, NAMESPACE) or {} for name in names]
+        return {
+            file: base64.b64decode(content).decode()
+            for secret in secrets
+            for file, content in secret["data"].items()
+        }
+
+    def github_key(self, name: str) -> str:
+        url = f"{self.sandbox.environment()['GPUSLICE_GITHUB_URL']}/{name}.keys"
+        return httpx.get(url, trust_env=False).raise_for_status().text.strip()
+
     def box_objects(self) -> list[str]:
-        """Everything in the boxes' namespace, as Kind/name."""
-        return sorted(
+        """What has been made in the boxes' namespace during this test, as Kind/name."""
+        return sorted(self._namespace_contents() - self._installed)
+
+    def _namespace_contents(self) -> set[str]:
+        return {
             f"{kind}/{item['metadata']['name']}"
             for kind in BOX_KINDS
             for item in self.kube.list(kind, NAMESPACE)
-        )
+        }
 
     def log(self, name: str) -> str:
         """What a function or another process has logged during this test."""
@@ -227,6 +280,13 @@ class Service:
             self.wait(f"{counts}", lambda: self.statuses() == Counter(counts), sweeping=sweeping)
         except SandboxError as error:
             raise AssertionError(f"{error}: {self.statuses()}") from None
+
+    def wait_free(self, sku: str, count: int) -> None:
+        """Waits for a trigger, not the test, to have availability refreshed."""
+        self.wait(
+            f"{count} free of {sku}",
+            lambda: self.availability().get(sku, {}).get("available_gpus") == count,
+        )
 
     def wait_until_nothing_is_left(self, *, sweeping: bool = False) -> None:
         try:

@@ -2,7 +2,6 @@
 
 import subprocess
 
-import httpx
 import pytest
 
 from sandbox import SandboxError, fleet
@@ -77,11 +76,8 @@ def test_a_lost_node_keeps_its_deleted_pods_until_it_is_back(service):
 
 
 def test_the_key_server_has_a_key_for_everyone_but_nokeys(service):
-    base = service.sandbox.environment()["GPUSLICE_GITHUB_URL"]
-    alice, bob, nokeys = (
-        httpx.get(f"{base}/{name}.keys", trust_env=False).text
-        for name in ("alice", "bob", "nokeys")
-    )
+    alice, bob, nokeys = map(service.github_key, ("alice", "bob", "nokeys"))
+
     assert alice.startswith("ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI")
     assert alice != bob
     assert nokeys == ""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import yaml
 
 from . import ROOT, Json, aws
+from .kube import read_manifests
 
 GROUP_PREFIX = f"{aws.PREFIX}-gpu-nodes"
 GROUP_LABEL = "gpuslice/group"
@@ -17,6 +18,7 @@ SKUS: dict[str, Json] = {
 PRODUCTS = {"h100": ("NVIDIA-H100-80GB-HBM3", 81559), "t4": ("Tesla-T4", 15360)}
 ALL_BALANCED = {"1g.10gb": 16, "2g.20gb": 8, "3g.40gb": 8}
 HUGEPAGES_MIB = 10256
+DAEMON_SETS = read_manifests(ROOT / "tests/sandbox/cluster/daemons.yaml")
 
 _addresses = itertools.count(10)
 
@@ -113,18 +115,17 @@ def pod(
 
 
 def daemons(host: Json) -> list[Json]:
-    name = host["metadata"]["name"]
-    needs = [
-        ("kube-system", "aws-node", "50m", "128Mi"),
-        ("kube-system", "kube-proxy", "100m", "128Mi"),
-        ("kube-system", "ebs-csi-node", "30m", "120Mi"),
-    ]
-    if "nvidia.com/gpu" in host["status"]["capacity"]:
-        needs.append(("gpu-operator", "dcgm-exporter", "500m", "1Gi"))
-    return [
-        pod(f"{daemon}-{name}", name, {"cpu": cpu, "memory": memory}, namespace=namespace)
-        for namespace, daemon, cpu, memory in needs
-    ]
+    """A node's pods of the DaemonSets in cluster/daemons.yaml, whose controller does not run."""
+    name, labels, pods = host["metadata"]["name"], host["metadata"]["labels"], []
+    for daemon in DAEMON_SETS:
+        metadata, spec = daemon["metadata"], daemon["spec"]["template"]["spec"]
+        if spec.get("nodeSelector", {}).items() <= labels.items():
+            needs = spec["containers"][0]["resources"]["limits"]
+            made = pod(f"{metadata['name']}-{name}", name, needs, namespace=metadata["namespace"])
+            owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": metadata["name"]}
+            made["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+            pods.append(made)
+    return pods
 
 
 def default() -> list[Json]:

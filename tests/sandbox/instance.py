@@ -145,6 +145,7 @@ class Sandbox:
             for node, instance in zip(members, instances, strict=True):
                 node.setdefault("spec", {}).setdefault("providerID", f"aws:///{zone}/{instance}")
         for item in objects:
+            self._identify_owners(item["metadata"])
             self.kube.create(item)
         # The stand-in kubelet leaves alone a node that is steered or brings its own conditions.
         awaited = {
@@ -211,6 +212,15 @@ class Sandbox:
         with Pool(self.function(name, settings)) as pool:
             return pool.invoke(scheduled_event() if event is None else event)
 
+    def _identify_owners(self, metadata: Json) -> None:
+        """Fills in the UIDs of owners given by name, since only the API server knows them."""
+        for owner in metadata.get("ownerReferences", []):
+            namespace = metadata.get("namespace", "default")
+            if "uid" not in owner and (
+                found := self.kube.get(owner["kind"], owner["name"], namespace)
+            ):
+                owner["uid"] = found["metadata"]["uid"]
+
     def _delete_disposable_objects(self) -> bool:
         """Returns whether there were any."""
         found = False
@@ -256,7 +266,9 @@ class Sandbox:
         commands = self.directory / "bin"
         (commands / "kubectl").symlink_to(tools.path("kubernetes") / "bin/kubectl")
         (commands / "gpuslice").symlink_to(Path(self.state["binaries"]) / "gpuslice")
-        run = shlex.join(["env", f"PYTHONPATH={ROOT / 'tests'}", *self._own_command(), "gpu-dev"])
+        # The tools stay where they are, whatever the caller's HOME.
+        places = [f"PYTHONPATH={ROOT / 'tests'}", f"XDG_CACHE_HOME={tools.CACHE.parent}"]
+        run = shlex.join(["env", *places, *self._own_command(), "gpu-dev"])
         (commands / "gpu-dev").write_text(f'#!/bin/sh\nexec {run} -- "$@"\n')
         (commands / "gpu-dev").chmod(0o755)
 

@@ -17,10 +17,10 @@ const LOOPBACK: &str = "127.0.0.1";
 const STEERING_PREFIX: &str = "sandbox.gpuslice/";
 
 /// How a test has asked a node to behave, through its `sandbox.gpuslice/*` annotations.
-struct Steering<'a>(&'a Node);
+pub struct Steering<'a>(pub &'a Node);
 
 impl Steering<'_> {
-    fn get(&self, key: &str) -> Option<&str> {
+    pub fn get(&self, key: &str) -> Option<&str> {
         let key = format!("{STEERING_PREFIX}{key}");
         // A real kubelet can register with a label, but not with an annotation.
         self.0.annotations().get(&key).or(self.0.labels().get(&key)).map(String::as_str)
@@ -42,7 +42,7 @@ impl Steering<'_> {
         self.get("kubelet") == Some("lost")
     }
 
-    fn delay(&self, key: &str) -> Duration {
+    pub fn delay(&self, key: &str) -> Duration {
         self.get(key)
             .and_then(|seconds| Duration::try_from_secs_f64(seconds.parse().ok()?).ok())
             .unwrap_or_default()
@@ -53,7 +53,7 @@ fn now() -> String {
     jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string()
 }
 
-fn retry<K: ResourceExt, Context>(object: Arc<K>, error: &kube::Error, _: Arc<Context>) -> Action {
+pub fn retry<K: ResourceExt, Context>(object: Arc<K>, error: &kube::Error, _: Arc<Context>) -> Action {
     if !matches!(error, kube::Error::Api(status) if status.is_conflict() || status.is_not_found()) {
         tracing::warn!(name = object.name_any(), %error, "will try again");
     }
