@@ -54,7 +54,12 @@ locals {
     for who, grant in local.grants : who => {
       ReadTables = {
         Action   = ["dynamodb:GetItem", "dynamodb:Query", "dynamodb:Scan"]
-        Resource = flatten([for table in try(grant.read, []) : [local.table_arns[table], "${local.table_arns[table]}/index/*"]])
+        Resource = [for table in grant.read : local.table_arns[table]]
+      }
+      # An index lags, so only people read one.
+      ReadIndexes = {
+        Action   = can(local.functions[who]) ? [] : ["dynamodb:Query", "dynamodb:Scan"]
+        Resource = ["${local.table_arns["reservations"]}/index/*"]
       }
       # A transaction has no action of its own: each of its items needs one of these.
       WriteTables = {
