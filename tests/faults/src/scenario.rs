@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use gpuslice_core::catalog::Catalog;
-use gpuslice_core::time::{HOUR, MINUTE, SECOND};
+use gpuslice_core::time::{MINUTE, SECOND};
 use gpuslice_platform::ports::{Group, Kind, Queue};
 use gpuslice_platform::settings::Settings;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use crate::world::{Dependency, Weather, World};
 
 /// Users act and faults strike for this long. Then the weather clears, and all must settle.
 const STORM: Duration = Duration::from_secs(150);
-const PATIENCE: Duration = HOUR.saturating_mul(2);
+const PATIENCE: Duration = MINUTE.saturating_mul(30);
 /// Only a cancel can end a reservation of this length before patience runs out.
 const UNTIL_CANCELLED: u64 = 36_000;
 
@@ -40,6 +40,8 @@ pub struct Mode {
     pub crash_after_effect: Option<u64>,
     /// Lets every commit through, whatever version it read: the bug that the checks must catch.
     pub without_version_condition: bool,
+    /// So many users come at once, and soon cancel, that a plan needs several transactions.
+    pub crowd: bool,
     /// Prints each step.
     pub narrate: bool,
 }
@@ -57,7 +59,7 @@ pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
     let world = World::new(seed, mode, CATALOG.clone());
     configure(&world);
     let asks = build_fleet(&world);
-    for _ in 0..world.between(3..8) {
+    for _ in 0..if mode.crowd { 90 } else { world.between(3..8) } {
         let ask = world.pick(&asks);
         world.spawn(async move |world| user(world, ask).await);
     }
@@ -187,9 +189,9 @@ fn send(world: &Rc<World>, sender: &str, mut message: Value) {
 
 /// Reserves, and then may cancel, edit, or be preyed on.
 async fn user(world: &Rc<World>, (sku, count, nodes): Ask) {
-    world.sleep_ms(if world.chance(0.5) { 0..50 } else { 0..60_000 }).await;
+    world.sleep_ms(if world.mode.crowd || world.chance(0.5) { 0..50 } else { 0..60_000 }).await;
     let name = world.pick(&["ada", "bo"]);
-    let (cancels, has_bad_image) = (world.chance(0.35), world.chance(0.05));
+    let (cancels, has_bad_image) = (world.mode.crowd || world.chance(0.35), world.chance(0.05));
     let seconds = if cancels { UNTIL_CANCELLED } else { world.between(5..60) };
     let (unit, ids): (_, Vec<_>) = (new_id(world), (0..nodes).map(|_| new_id(world)).collect());
     let status = if cancels {

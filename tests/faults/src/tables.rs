@@ -70,6 +70,9 @@ fn transact(world: &World, writes: Vec<Write>) -> Result<()> {
         world.note("transaction conflict", String::new);
         return Err(Fault::Conflict("TransactionConflict".into()));
     }
+    if writes.len() > MAX_WRITES - 10 {
+        world.note("full transaction", String::new);
+    }
     let is_unmet = |write: &Write| {
         let is_waived = world.mode.without_version_condition && write.key.hash == "pools";
         !is_waived

@@ -58,6 +58,12 @@ fn a_crash_after_any_one_effect_is_mended() {
 }
 
 #[test]
+fn invariants_hold_when_a_plan_commits_in_parts() {
+    let crowds = (0..4).map(|seed| run(seed, Mode { crowd: true, ..Mode::default() }).unwrap());
+    assert!(crowds.filter(|summary| summary.counts.contains_key("full transaction")).count() > 0);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..10 {
         assert_eq!(run(seed, Mode::default()), run(seed, Mode::default()));

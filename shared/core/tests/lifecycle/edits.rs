@@ -1,0 +1,135 @@
+use gpuslice_core::lifecycle::edits::{Change, Edit, NeedsFleet};
+use gpuslice_core::lifecycle::sightings::PodSight;
+use gpuslice_core::reservation::Outcome;
+use gpuslice_core::time::{HOUR, MINUTE, SECOND};
+
+use crate::pool::{Pool, extend};
+
+#[test]
+fn a_waiter_is_told_its_place_its_start_and_another_gpu_that_is_free() {
+    let mut pool = Pool::of(1);
+    pool.run(8, 2);
+    let (first, second) = (pool.ask(8, 1), pool.ask(1, 1));
+
+    assert_eq!((pool.outlook(&first).position, pool.outlook(&first).wait_minutes), (1, Some(120)));
+    assert_eq!(
+        (pool.outlook(&second).position, pool.outlook(&second).wait_minutes),
+        (2, Some(180))
+    );
+    assert!(pool.outlook(&first).reason.ends_with("t4 is free now."));
+}
+
+#[test]
+fn planning_again_a_moment_later_changes_nothing() {
+    let mut pool = Pool::of(1);
+    pool.run(8, 2);
+    pool.ask(8, 1);
+    let settled = pool.ledger.clone();
+
+    pool.wait(SECOND * 5);
+
+    assert_eq!(pool.ledger, settled);
+}
+
+#[test]
+fn cancelled_devices_go_to_the_waiter_only_once_the_pod_is_gone() {
+    let mut pool = Pool::of(1);
+    let (holder, waiter) = (pool.run(8, 2), pool.ask(8, 1));
+
+    pool.edit(&holder, "m1", Change::Cancel);
+    pool.see(&[&holder], PodSight::Displaced("terminating".into()));
+    assert!(!pool.is_preparing(&waiter));
+
+    pool.see(&[&holder], PodSight::Gone);
+    assert!(pool.is_preparing(&waiter));
+    assert_eq!(pool.ending(&holder).outcome, Outcome::Cancelled);
+}
+
+#[test]
+fn a_cancel_while_preparing_wins_over_a_ready_pod() {
+    let mut pool = Pool::of(1);
+    let id = pool.ask(1, 1);
+
+    pool.edit(&id, "m1", Change::Cancel);
+    pool.come_up(&[&id]);
+
+    assert_eq!(pool.ending(&id).outcome, Outcome::Cancelled);
+}
+
+#[test]
+fn a_redelivered_extension_extends_once() {
+    let mut pool = Pool::of(1);
+    let id = pool.run(1, 1);
+
+    for message in ["m1", "m1", "m2", "m1"] {
+        pool.edit(&id, message, extend(30));
+    }
+
+    assert_eq!(pool.running(&id).expires, pool.now + HOUR * 2);
+}
+
+#[test]
+fn a_backfilled_reservation_extends_only_up_to_the_slot_that_it_passed() {
+    let mut pool = Pool::of(1);
+    pool.run(4, 3);
+    let (passed, backfilled) = (pool.ask(8, 1), pool.run(4, 2));
+
+    pool.edit(&backfilled, "m1", extend(90));
+    assert_eq!(pool.running(&backfilled).expires, pool.now + HOUR * 2);
+    assert!(pool.get(&backfilled).notices[0].text.contains("at most 1 more hours (1h)"));
+
+    pool.edit(&backfilled, "m2", extend(60));
+    assert_eq!(pool.running(&backfilled).expires, pool.now + HOUR * 3);
+    assert_eq!(pool.get(&backfilled).notices, []);
+    assert_eq!(pool.outlook(&passed).wait_minutes, Some(180));
+}
+
+#[test]
+fn a_backfilled_extension_waits_while_the_cluster_cannot_be_read() {
+    let mut pool = Pool::of(1);
+    pool.run(4, 3);
+    pool.ask(8, 1);
+    let edit = Edit { id: pool.run(4, 2), message: "m1".into(), change: extend(30) };
+    let before = pool.ledger.clone();
+
+    assert_eq!(pool.ledger.edit(&edit, None, pool.now), Err(NeedsFleet));
+    assert_eq!(pool.ledger, before);
+}
+
+#[test]
+fn an_earlier_reservation_extends_freely_and_the_eta_follows() {
+    let mut pool = Pool::of(1);
+    let (holder, waiter) = (pool.run(8, 1), pool.ask(8, 1));
+
+    pool.edit(&holder, "m1", extend(120));
+
+    assert_eq!(pool.outlook(&waiter).wait_minutes, Some(180));
+}
+
+#[test]
+fn an_extension_past_the_limit_says_what_is_left_and_the_answer_is_withdrawn() {
+    let mut pool = Pool::of(1);
+    let id = pool.run(1, 40);
+
+    pool.edit(&id, "m1", extend(9 * 60));
+    assert!(pool.get(&id).notices[0].text.contains("at most 8 more hours"));
+
+    pool.wait(SECOND * 10);
+    assert_eq!(pool.get(&id).notices, []);
+}
+
+#[test]
+fn warnings_come_at_30_15_and_5_minutes_and_an_extension_takes_them_back() {
+    let mut pool = Pool::of(1);
+    let id = pool.run(1, 1);
+    let mut warned_after = |minutes| {
+        pool.wait(MINUTE * minutes);
+        pool.running(&id).warned
+    };
+    assert_eq!([29, 1, 15, 10].map(&mut warned_after), [None, Some(30), Some(15), Some(5)]);
+
+    pool.edit(&id, "m1", extend(60));
+    pool.wait(SECOND);
+
+    assert_eq!(pool.running(&id).warned, None);
+}

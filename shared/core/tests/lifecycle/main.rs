@@ -1,0 +1,5 @@
+mod edits;
+mod groups;
+mod pods;
+mod pool;
+mod scaling;

@@ -1,0 +1,209 @@
+//! A ledger on a few H100 nodes, driven as a pass would drive it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpuslice_core::catalog::{Catalog, DeviceKind};
+use gpuslice_core::fleet::{Compute, Devices, Fleet, Node, Stock};
+use gpuslice_core::id::ReservationId;
+use gpuslice_core::ledger::Ledger;
+use gpuslice_core::lifecycle::Rules;
+use gpuslice_core::lifecycle::edits::{Change, Edit, NeedsFleet};
+use gpuslice_core::lifecycle::schedule::Scene;
+use gpuslice_core::lifecycle::sightings::{MachineSight, PodSight, Report, Sighting};
+use gpuslice_core::plan::{Allowances, Ask};
+use gpuslice_core::reservation::{
+    Ending, Membership, Outlook, Ports, Request, Reservation, Running, State,
+};
+use gpuslice_core::time::{HOUR, MINUTE, SECOND, Timestamp};
+
+pub const RULES: Rules = Rules {
+    allowances: Allowances { startup: Duration::ZERO, grace: Duration::ZERO, reslice: MINUTE },
+    incomplete_group: MINUTE.saturating_mul(5),
+    queued: HOUR.saturating_mul(48),
+    preparing: HOUR,
+    unschedulable: MINUTE,
+    failing_start: MINUTE.saturating_mul(3),
+    node_loss: MINUTE.saturating_mul(5),
+};
+
+pub struct Pool {
+    pub ledger: Ledger,
+    pub now: Timestamp,
+    catalog: Catalog,
+    fleet: Fleet,
+    serial: u32,
+}
+
+impl Pool {
+    pub fn of(nodes: usize) -> Self {
+        let room =
+            Compute { cpu_millis: 192_000, memory_mib: 2_000_000, pods: 110, ..Compute::default() };
+        let stock = Stock {
+            kind: DeviceKind::Gpu,
+            resource: "nvidia.com/gpu".into(),
+            usable: 8,
+            foreign: 0,
+            leaving: 0,
+        };
+        let node = |index| Node {
+            name: format!("node-{index}"),
+            zone: "a".into(),
+            address: None,
+            labels: BTreeMap::new(),
+            withheld: None,
+            notes: Vec::new(),
+            gpus: 8,
+            shareable: room,
+            room,
+            devices: Devices::Counted(vec![stock.clone()]),
+            on_demand: None,
+        };
+        let fleet = Fleet { nodes: (0..nodes).map(node).collect(), ..Fleet::default() };
+        Self {
+            ledger: Ledger::default(),
+            now: Timestamp::from_secs(1_800_000_000),
+            catalog: Catalog::builtin(),
+            fleet,
+            serial: 0,
+        }
+    }
+
+    pub fn request(&mut self, count: u32, hours: u32) -> Request {
+        self.serial += 1;
+        // IDs fall as time rises, so that no test passes by sorting on them.
+        let id = format!("{:08x}-0", u32::MAX - self.serial).parse().unwrap();
+        Request {
+            id,
+            user: "ada".into(),
+            github_user: "ada".into(),
+            name: None,
+            arrived: self.now,
+            recorded: self.now + Duration::from_millis(self.serial.into()),
+            ask: Ask {
+                sku: "h100".into(),
+                count,
+                nodes: 1,
+                duration: HOUR * hours,
+                labels: BTreeMap::new(),
+                policy: None,
+            },
+            group: None,
+            options: Default::default(),
+            client: Default::default(),
+        }
+    }
+
+    pub fn part(&mut self, rank: u32) -> Request {
+        let mut request = self.request(8, 2);
+        request.ask.nodes = 2;
+        request.group = Some(Membership { id: "aaaaaaaa-group".parse().unwrap(), rank });
+        request
+    }
+
+    pub fn admit(&mut self, request: Request) -> ReservationId {
+        let id = request.id.clone();
+        self.ledger.admit(Reservation::queued(request), &self.catalog, self.now);
+        self.plan();
+        id
+    }
+
+    pub fn ask(&mut self, count: u32, hours: u32) -> ReservationId {
+        let request = self.request(count, hours);
+        self.admit(request)
+    }
+
+    pub fn run(&mut self, count: u32, hours: u32) -> ReservationId {
+        let id = self.ask(count, hours);
+        self.come_up(&[&id]);
+        id
+    }
+
+    pub fn with_scene<R>(&mut self, act: impl FnOnce(&mut Ledger, &Scene<'_>) -> R) -> R {
+        let (catalog, fleet) = (&self.catalog, &self.fleet);
+        let machine = &catalog.sku("h100").unwrap().machine;
+        act(
+            &mut self.ledger,
+            &Scene { catalog, machine, fleet, allowances: RULES.allowances, now: self.now },
+        )
+    }
+
+    pub fn plan(&mut self) {
+        self.with_scene(|ledger, scene| {
+            let deferred = ledger.schedule(scene);
+            ledger.inform(
+                deferred,
+                &["cpu-x86".into(), "h100".into(), "t4".into()],
+                scene.catalog,
+                scene.now,
+            );
+        });
+    }
+
+    pub fn come_up(&mut self, ids: &[&ReservationId]) {
+        ids.iter().for_each(|id| self.provision(id));
+        self.see(ids, PodSight::Ready { ip: None });
+    }
+
+    pub fn provision(&mut self, id: &ReservationId) {
+        let Reservation { attempt, wanted, .. } = self.ledger.reservations[id].clone();
+        let report =
+            Report::Provisioned { ports: Ports { ssh: 30_022, jupyter: None }, setup: wanted };
+        self.ledger.report(id, attempt, report, self.now);
+    }
+
+    pub fn see(&mut self, ids: &[&ReservationId], pod: PodSight) {
+        self.see_all(ids, Sighting { pod, machine: MachineSight::Fine, oom_at: None });
+    }
+
+    pub fn see_all(&mut self, ids: &[&ReservationId], sighting: Sighting) {
+        let sightings = ids.iter().map(|id| ((*id).clone(), sighting.clone())).collect();
+        self.ledger.observe(&sightings, &RULES, self.now);
+        self.plan();
+    }
+
+    pub fn wait(&mut self, span: Duration) {
+        self.now = self.now + span;
+        self.ledger.tick(&RULES, self.now);
+        self.plan();
+    }
+
+    pub fn edit(&mut self, id: &ReservationId, message: &str, change: Change) {
+        let edit = Edit { id: id.clone(), message: message.into(), change };
+        assert_eq!(
+            self.with_scene(|ledger, scene| ledger.edit(&edit, Some(scene), scene.now)),
+            Ok::<_, NeedsFleet>(())
+        );
+        self.plan();
+    }
+
+    pub fn get(&self, id: &ReservationId) -> &Reservation {
+        &self.ledger.reservations[id]
+    }
+
+    pub fn running(&self, id: &ReservationId) -> &Running {
+        match &self.get(id).state {
+            State::Active(running) => running,
+            other => panic!("not active: {other:?}"),
+        }
+    }
+
+    pub fn outlook(&self, id: &ReservationId) -> &Outlook {
+        match &self.get(id).state {
+            State::Queued(waiting) => waiting.outlook.as_ref().unwrap(),
+            other => panic!("not queued: {other:?}"),
+        }
+    }
+
+    pub fn ending(&self, id: &ReservationId) -> &Ending {
+        self.get(id).state.ending().unwrap()
+    }
+
+    pub fn is_preparing(&self, id: &ReservationId) -> bool {
+        matches!(self.get(id).state, State::Preparing(_))
+    }
+}
+
+pub fn extend(minutes: u32) -> Change {
+    Change::Extend { by: SECOND * 60 * minutes, limit: HOUR * 48 }
+}

@@ -1,0 +1,183 @@
+use gpuslice_core::catalog::Policy;
+use gpuslice_core::id::ReservationId;
+use gpuslice_core::reservation::{DiskWish, Options, Topic};
+use gpuslice_core::time::{HOUR, MINUTE};
+use gpuslice_platform::wire::message::{DiskAction, Operation, Wish};
+use serde_json::json;
+
+use crate::{message, request, reserve};
+
+#[test]
+fn every_operation_of_the_cli_and_the_sdk_is_understood() {
+    let edits = [
+        (
+            json!({ "type": "cancellation", "requested_at": "2027-01-02T06:44:12.532437" }),
+            Wish::Cancel,
+        ),
+        (
+            json!({ "action": "extend_reservation", "extension_hours": 1.5 }),
+            Wish::Extend(MINUTE * 90),
+        ),
+        (json!({ "type": "extend", "extend_hours": 1 }), Wish::Extend(HOUR)),
+        (
+            json!({ "action": "add_user", "github_username": "Bo-gh" }),
+            Wish::AddUser("Bo-gh".into()),
+        ),
+        (json!({ "type": "add_user", "github_username": "Bo-gh" }), Wish::AddUser("Bo-gh".into())),
+        (json!({ "action": "enable_jupyter" }), Wish::Jupyter(true)),
+        (json!({ "action": "disable_jupyter" }), Wish::Jupyter(false)),
+    ];
+    for (fields, wish) in edits {
+        assert_eq!(message(fields).operation(), Operation::Edit(wish));
+    }
+    let disks = [
+        ("create_disk", DiskAction::Create),
+        ("clone_disk", DiskAction::Clone),
+        ("delete_disk", DiskAction::Delete),
+        ("clear_disk_lock", DiskAction::Unlock),
+    ];
+    for (action, expected) in disks {
+        assert_eq!(message(json!({ "action": action })).operation(), Operation::Disk(expected));
+    }
+    assert_eq!(reserve(json!({})).operation(), Operation::Reserve);
+}
+
+#[test]
+fn an_unknown_action_is_never_taken_for_a_reserve() {
+    for selector in [
+        json!({ "action": "process_multinode_individual" }),
+        json!({ "type": "x" }),
+        json!({ "action": 7 }),
+        json!({ "action": "" }),
+    ] {
+        assert!(matches!(reserve(selector).operation(), Operation::Unknown(_)));
+    }
+}
+
+#[test]
+fn a_bad_edit_is_answered_where_its_client_looks() {
+    for hours in [json!(-1), json!(0), json!(25), json!("two"), json!(null), json!(1e300)] {
+        let operation = message(json!({ "type": "extend", "extend_hours": hours })).operation();
+        assert!(
+            matches!(operation, Operation::Edit(Wish::Invalid(Topic::Extension, _))),
+            "{hours}"
+        );
+    }
+    let operation =
+        message(json!({ "action": "add_user", "github_username": "../keys" })).operation();
+    assert!(matches!(operation, Operation::Edit(Wish::Invalid(Topic::AddUser, _))));
+}
+
+#[test]
+fn every_option_reaches_the_request() {
+    let request = request(json!({
+        "gpu_type": "H100", "gpu_count": 3, "name": "my box", "jupyter_enabled": true, "recreate_env": true,
+        "dockerimage": "example/image:1", "preserve_entrypoint": true, "disk_name": "work",
+        "node_labels": { "nsight": "true", "placement": "Spread" }, "spot": true, "fast_cache": true,
+        "ref": "pr/123", "trace": true, "trace_cli_start": 1798872282.5, "source_command": "submit",
+    }))
+    .unwrap();
+
+    let options = Options {
+        disk: DiskWish::Named("work".into()),
+        image: Some("example/image:1".into()),
+        preserve_entrypoint: true,
+        recreate_env: true,
+        jupyter: true,
+        git_ref: Some("pr/123".into()),
+        fast_cache: true,
+        spot: true,
+    };
+    assert_eq!(request.options, options);
+    assert_eq!(
+        (request.ask.sku.as_str(), request.ask.count, request.ask.policy),
+        ("h100", 3, Some(Policy::Spread))
+    );
+    assert_eq!(request.ask.labels, [("nsight".into(), "true".into())].into());
+    assert_eq!(request.client.trace_start, Some(1798872282.5));
+}
+
+#[test]
+fn a_cpu_request_is_one_slot_from_the_cli_and_from_the_sdk() {
+    for count in [0, 1] {
+        assert_eq!(
+            request(json!({ "gpu_type": "cpu-x86", "gpu_count": count, "duration_hours": 1000 }))
+                .unwrap()
+                .ask
+                .count,
+            1
+        );
+    }
+}
+
+#[test]
+fn only_the_first_part_of_a_group_has_a_disk() {
+    let part = |rank| json!({ "is_multinode": true, "master_reservation_id": "7771bc46-dd34", "node_index": rank, "total_nodes": 2 });
+    assert_eq!(
+        [0, 1].map(|rank| request(part(rank)).unwrap().options.disk),
+        [DiskWish::Implied, DiskWish::None]
+    );
+}
+
+#[test]
+fn the_version_gate_compares_numbers() {
+    for version in ["0.5.2", "0.5.3", "0.10.0", "1.0", "0.7.17.dev3+g1a2b"] {
+        assert!(request(json!({ "version": version })).is_ok(), "{version}");
+    }
+    for version in [json!("0.5.1"), json!("0.4.99"), json!("new"), json!(""), json!(null), json!(7)]
+    {
+        assert!(
+            request(json!({ "version": version })).unwrap_err().0.contains("pip install --upgrade"),
+            "{version}"
+        );
+    }
+}
+
+#[test]
+fn a_refusal_names_its_cause() {
+    let cases = [
+        (json!({ "gpu_type": "h900" }), "Unknown GPU type 'h900'"),
+        (json!({ "gpu_count": 9 }), "1 to 8 of h100, not 9"),
+        (json!({ "gpu_count": 0 }), "not 0"),
+        (json!({ "gpu_count": -1 }), "not -1"),
+        (json!({ "gpu_count": 1.5 }), "gpu_count is malformed"),
+        (json!({ "gpu_count": null }), "has no gpu_count"),
+        (json!({ "gpu_type": "cpu-x86", "gpu_count": 2 }), "has no GPUs"),
+        (json!({ "duration_hours": -5 }), "at most 240 hours, not -5.0"),
+        (json!({ "duration_hours": 241 }), "at most 240 hours"),
+        (json!({ "github_user": "" }), "gpu-dev config set github_user"),
+        (json!({ "github_user": "a/../b" }), "not a GitHub name"),
+        (json!({ "dockerfile": "H4sI" }), "use --dockerimage"),
+        (json!({ "dockerimage": "x; reboot" }), "not an image reference"),
+        (json!({ "node_labels": { "a": "$(id)" } }), "not a Kubernetes label"),
+        (json!({ "node_labels": { "placement": "wide" } }), "packed, distributed or spread"),
+        (json!({ "name": "x".repeat(300) }), "at most 255 characters"),
+        (json!({ "is_multinode": true, "total_nodes": 17, "node_index": 0 }), "1 to 16 nodes"),
+        (
+            json!({ "is_multinode": true, "total_nodes": 2, "node_index": 2 }),
+            "outside a group of 2",
+        ),
+    ];
+    for (changes, cause) in cases {
+        let rejection = request(changes).unwrap_err().0;
+        assert!(rejection.contains(cause), "{rejection}");
+    }
+}
+
+#[test]
+fn an_id_that_could_not_name_a_pod_is_no_id() {
+    for id in [
+        "",
+        "short",
+        "UPPERCASE-ID",
+        "1234567-8",
+        "-2345678",
+        "12345678-",
+        "12345678/../x",
+        "1234567é9",
+    ] {
+        assert!(id.parse::<ReservationId>().is_err(), "{id}");
+    }
+    assert_eq!(message(json!({ "reservation_id": " 0A1B2C3D " })).target().unwrap(), "0a1b2c3d");
+    assert_eq!(message(json!({ "reservation_id": "" })).target(), None);
+}

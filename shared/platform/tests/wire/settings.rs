@@ -1,0 +1,48 @@
+use std::time::Duration;
+
+use gpuslice_platform::settings::{Settings, read_text};
+
+fn settings(variables: &[(&str, &str)]) -> anyhow::Result<Settings> {
+    Settings::from_variables(
+        variables.iter().map(|(name, value)| (name.to_string(), value.to_string())),
+    )
+}
+
+#[test]
+fn lists_may_have_spaces_and_an_empty_variable_is_unset() {
+    let variables = [
+        ("GPUSLICE_GPU_LIMITS", "ada = 16, *=0.5,"),
+        ("GPUSLICE_PREFIX", ""),
+        ("GPUSLICE_GRACE_SECONDS", "1.5"),
+    ];
+
+    let settings = settings(&variables).unwrap();
+
+    assert_eq!(["ada", "bo"].map(|user| settings.gpu_limit(user)), [Some(16.0), Some(0.5)]);
+    assert_eq!(
+        (settings.prefix.as_str(), settings.grace),
+        ("pytorch-gpu-dev", Duration::from_millis(1500))
+    );
+}
+
+#[test]
+fn a_bad_value_names_its_variable() {
+    for (name, value) in [
+        ("GPUSLICE_GRACE_SECONDS", "-1"),
+        ("GPUSLICE_GPU_LIMITS", "ada=many"),
+        ("GPUSLICE_HOST_NETWORK", "yes"),
+    ] {
+        let error = settings(&[(name, value)]).unwrap_err().to_string();
+        assert!(error.contains(name) && error.contains(value), "{error}");
+    }
+}
+
+#[test]
+fn a_file_reads_the_same_with_any_byte_order_mark() {
+    let utf16 = "\u{feff}skus: é".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in ["skus: é".into(), "\u{feff}skus: é".into(), utf16] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write::<_, Vec<u8>>(&file, bytes).unwrap();
+        assert_eq!(read_text(file.path()).unwrap(), "skus: é");
+    }
+}
