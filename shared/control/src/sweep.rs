@@ -15,7 +15,7 @@ use gpuslice_platform::store::{Snapshot, directory};
 use gpuslice_platform::wire::row;
 use serde_json::{Value, json};
 
-use crate::{Invocation, intake, pool, scaling};
+use crate::{Invocation, disks, intake, pool, scaling};
 
 /// Dead letters stay for the operator. Hiding those that were answered lets the next sweep reach others.
 const HIDE_DEAD_LETTERS: Duration = Duration::from_secs(15 * 60);
@@ -58,6 +58,7 @@ pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> 
     if let Some(survey) = &survey {
         outcomes.push(tidy(invocation, survey).await);
     }
+    outcomes.push(disks::sweep(invocation).await);
     outcomes.into_iter().collect::<Result<()>>().map(|()| json!({ "pools": pools.len() }))
 }
 

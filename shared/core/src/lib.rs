@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock: equal inputs give equal answers.
 
 pub mod catalog;
+pub mod disk;
 pub mod fleet;
 pub mod geometry;
 pub mod id;

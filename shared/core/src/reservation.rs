@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::disk::{Hold, Mount};
 use crate::id::ReservationId;
 use crate::plan::{Ask, Placement, Promise};
 use crate::time::Timestamp;
@@ -70,6 +71,9 @@ pub struct Reservation {
     pub state: State,
     /// How many times devices were claimed for it. Its pod carries the number.
     pub attempt: u32,
+    /// The disk that was lent to its latest claim.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Mount>,
     /// The length that was asked for, plus extensions.
     pub duration: Duration,
     /// What the box should have, and what it is known to have.
@@ -114,6 +118,8 @@ pub struct Waiting {
     /// What the user is told; none until it has been planned.
     pub outlook: Option<Outlook>,
     pub promise: Option<Promise>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -217,6 +223,7 @@ impl Reservation {
         Self {
             state: State::Queued(Waiting::default()),
             attempt: 0,
+            disk: None,
             duration: request.ask.duration,
             wanted: Setup { jupyter: request.options.jupyter, ..Setup::default() },
             applied: Setup::default(),

@@ -4,6 +4,7 @@
 
 pub mod aws;
 pub mod devbox;
+pub mod disks;
 pub mod inventory;
 pub mod kubernetes;
 pub mod lambda;

@@ -1,35 +1,93 @@
-//! Persistent disks.
+//! Persistent disks. docs/disks.md says what is promised.
+//!
+//! A pool's pass lends a disk in the transaction that claims the devices, and frees the devices
+//! without a thought for it. The disk's own pass takes it back and saves it.
 
-use gpuslice_core::reservation::{DiskWish, Request};
+mod advance;
+mod lend;
+mod requests;
+mod sweep;
+
+pub use advance::advance;
+use gpuslice_core::disk::{Disk, Holder, State, Tenure};
+use gpuslice_core::lifecycle::edits::Change;
+use gpuslice_core::reservation::Reservation;
+use gpuslice_platform::disks::Volumes;
+use gpuslice_platform::disks::records::{self, Stored};
 use gpuslice_platform::ports::Result;
-use gpuslice_platform::reject;
-use gpuslice_platform::wire::message::{DiskAction, Message};
+use gpuslice_platform::store::{directory, inbox};
+pub(crate) use lend::{review_holds, schedule, wake_returned};
+pub use requests::{adopt, is_adopted, record, rename, vet};
+pub use sweep::sweep;
 
-use crate::intake::Failure;
-use crate::wake::Subject;
-use crate::{Invocation, Service};
+use crate::Service;
 
-pub async fn vet(_service: &Service, request: &mut Request) -> Result<(), Failure> {
-    if let DiskWish::Named(name) = &request.options.disk {
-        reject!("--disk {name} is not supported yet. Reserve with --no-persist.");
-    }
-    Ok(())
+/// What a user has under a name.
+enum Found {
+    Nothing,
+    /// A disk of the Python backend that was not adopted. Using its name would hide its data.
+    Foreign,
+    /// With the disk as it will be once its own pass has heard that its holder is ending.
+    Ours(Box<Stored>, Box<Disk>),
 }
 
-pub async fn record(
-    _service: &Service,
-    _user: &str,
-    action: DiskAction,
-    _message: &Message,
-) -> Result<Vec<Subject>, Failure> {
-    reject!("Disks are not supported yet: {action:?}.")
-}
-
-pub async fn advance(
-    _invocation: &Invocation<'_>,
-    _user: &str,
-    _name: &str,
-    _hops: u32,
+/// Makes the PersistentVolumeClaims of a box, if they are missing.
+pub(crate) async fn make_claims(
+    service: &Service,
+    reservation: &Reservation,
+    node: &str,
 ) -> Result<()> {
-    Ok(())
+    let (volumes, user) = (service.volumes(), &reservation.request.user);
+    let home = async {
+        let Some(mount) = &reservation.disk else { return Ok(()) };
+        volumes.restore(user, mount, node).await
+    };
+    futures::try_join!(home, volumes.share(user)).map(drop)
+}
+
+impl Service {
+    pub(crate) fn volumes(&self) -> Volumes<'_> {
+        Volumes { cluster: &*self.outside.cluster, settings: &self.settings }
+    }
+
+    async fn find_disk(&self, user: &str, name: &str) -> Result<Found> {
+        let tables = &*self.outside.tables;
+        let Some(stored) = records::read(tables, user, name).await? else {
+            let is_foreign = records::is_foreign(tables, user, name).await?;
+            return Ok(if is_foreign { Found::Foreign } else { Found::Nothing });
+        };
+        let mut disk = stored.disk.clone();
+        if let State::Held { holder, .. } = &disk.state
+            && (self.is_being_cancelled(holder).await?
+                || self.tenure(holder).await? != Tenure::Live)
+        {
+            disk.take_back(self.now());
+        }
+        disk.purge(self.now());
+        Ok(Found::Ours(Box::new(stored), Box::new(disk)))
+    }
+
+    /// Clients report a cancel as done once it is sent, and their users reserve again at once.
+    /// Ask this before the ledger, since that is the way a cancel moves.
+    async fn is_being_cancelled(&self, holder: &Holder) -> Result<bool> {
+        let edits = inbox::read(&*self.outside.tables, &holder.pool).await?.edits;
+        Ok(edits.iter().any(|(_, edit)| edit.id == holder.id && edit.change == Change::Cancel))
+    }
+
+    async fn tenure(&self, holder: &Holder) -> Result<Tenure> {
+        if let Some(entry) = self.store.reservation(&holder.pool, &holder.id).await? {
+            return Ok(holder.tenure(&entry));
+        }
+        // It may be entering the ledger this instant. It has had its name since it was recorded.
+        let named = directory::name_holder(&*self.outside.tables, &holder.id).await?;
+        let is_named = named.is_some_and(|listing| listing.id == holder.id);
+        Ok(if is_named { Tenure::Live } else { Tenure::Over })
+    }
+}
+
+fn not_adopted(name: &str) -> (String, String) {
+    (
+        format!("'{name}' was made by the previous backend, and has not been taken over"),
+        "Ask the operator to run gpuslice adopt.".into(),
+    )
 }

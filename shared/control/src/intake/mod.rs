@@ -72,7 +72,7 @@ async fn dispatch(
             edit::record(service, &user, message, wish.clone(), delivery).await
         }
         (Ok(user), Operation::Disk(action)) => {
-            disks::record(service, &user, *action, message).await
+            disks::record(service, &user, *action, message, delivery.sent).await
         }
         (Ok(_), Operation::Unknown(rejection)) => Err(rejection.clone().into()),
     };

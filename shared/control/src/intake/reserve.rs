@@ -27,14 +27,14 @@ pub async fn record(
     delivery: &Delivery,
 ) -> Result<Vec<Subject>, Failure> {
     let id = message.id().ok_or(Rejection(BadId.to_string()))?;
-    let mut request = message.request(id, &service.catalog, delivery.sent, service.now())?;
+    let request = message.request(id, &service.catalog, delivery.sent, service.now())?;
     let sku = service.catalog.sku(&request.ask.sku).expect("a valid request names a SKU");
     let (pool, tables) = (&sku.machine.name, &service.outside.tables);
     let (in_service, has_keys) =
         futures::join!(require_service(service, sku), require_keys(service, &request.github_user));
     in_service?;
     has_keys?;
-    disks::vet(service, &mut request).await?;
+    disks::vet(service, &request).await?;
 
     let listing = Listing::of(&request, pool);
     let mut remembered_cancel = None;

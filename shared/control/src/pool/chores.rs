@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use futures::{StreamExt, stream};
+use gpuslice_core::disk::Mount;
 use gpuslice_core::ledger::Ledger;
 use gpuslice_core::lifecycle::Chore;
 use gpuslice_core::lifecycle::sightings::{PodSight, Report};
@@ -14,6 +15,7 @@ use gpuslice_platform::ports::{Fault, Result};
 
 use super::look::{CALLS_AT_ONCE, Looked};
 use super::round::Pass;
+use crate::disks;
 use crate::intake::no_keys;
 
 /// So that what was done is committed every second or two.
@@ -81,7 +83,15 @@ impl Pass<'_> {
                 .map(|()| None);
         }
         let Some(placement) = reservation.state.placement() else { return Ok(None) };
-        let keys = self.keys(reservation, chore).await?;
+        let make_claims = async {
+            match chore {
+                Chore::Provision => disks::make_claims(service, reservation, &placement.node).await,
+                _ => Ok(()),
+            }
+        };
+        let (keys, ()) = futures::try_join!(self.keys(reservation, chore), make_claims)?;
+        let home_claim = reservation.disk.as_ref().map(Mount::claim);
+        let shared_claim = service.volumes().shared_claim(&reservation.request.user);
         let peers = if reservation.request.group.is_some() {
             ledger.unit_of(reservation.id())
         } else {
@@ -92,8 +102,8 @@ impl Pass<'_> {
             placement,
             keys: &keys,
             peers: &peers,
-            home_claim: None,
-            shared_claim: None,
+            home_claim: home_claim.as_deref(),
+            shared_claim: shared_claim.as_deref(),
         };
         let setup = reservation.wanted.clone();
         Ok(Some(match chore {

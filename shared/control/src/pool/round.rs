@@ -20,7 +20,7 @@ use gpuslice_platform::wire::availability;
 use super::look::Looked;
 use crate::commit::{Committed, Extras};
 use crate::wake::Subject;
-use crate::{Invocation, Service};
+use crate::{Invocation, Service, disks};
 
 /// Losing this many commits means that others are at work on the pool: leave it to them.
 const MAX_LOST_RACES: u32 = 6;
@@ -72,6 +72,7 @@ impl<'a> Pass<'a> {
         ledger.tick(&rules, service.now());
         let mut looked = self.look(&ledger).await;
         ledger.observe(&looked.sightings, &rules, service.now());
+        disks::review_holds(service, &mut ledger).await;
 
         // A pod that is deleted now is often gone in a moment, and one plan can then serve for both.
         let begins_release = ledger.reservations.values().any(|reservation| {
@@ -101,8 +102,13 @@ impl<'a> Pass<'a> {
 
         let ledger = &snapshot.ledger;
         let hand_over = hand_over(service, &before.ledger, &snapshot);
-        let (_, _, has_news) =
-            futures::join!(service.announce(events), hand_over, self.do_chores(ledger, &looked));
+        let wake_disks = disks::wake_returned(service, &before, ledger);
+        let (_, _, _, has_news) = futures::join!(
+            service.announce(events),
+            hand_over,
+            wake_disks,
+            self.do_chores(ledger, &looked)
+        );
         let now = service.now();
         let next_look = ledger.next_look(&rules, now);
         let is_review_due = ledger.agenda.review_at.is_some_and(|at| at <= now)
@@ -170,7 +176,7 @@ impl<'a> Pass<'a> {
         });
         let scene = service.scene(machine, &fleet, service.now());
         apply_edits(ledger, postponed, Some(&scene), scene.now, extras);
-        let deferred = ledger.schedule(&scene);
+        let deferred = disks::schedule(service, ledger, &scene, extras).await;
         if !deferred.is_empty() {
             let free_now = self.free_now(ledger, &scene).await;
             ledger.inform(deferred, &free_now, &service.catalog, scene.now);

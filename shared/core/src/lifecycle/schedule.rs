@@ -10,7 +10,7 @@ use crate::ledger::{Ledger, ids_of, place_of};
 use crate::plan::{
     Allowances, Claim, Decision, Offer, Placement, Pool, Promise, WaitReason, Waiter, offers, plan,
 };
-use crate::reservation::{Ending, Outlook, Reservation, Starting, State, Waiting};
+use crate::reservation::{Ending, Outlook, Reservation, Starting, State};
 use crate::time::{SECOND, Timestamp};
 
 /// All that planning needs besides the ledger.
@@ -111,12 +111,16 @@ impl Ledger {
         let mut lengths: BTreeMap<String, u32> = BTreeMap::new();
         for Deferred { members, start, reason, promise } in deferred {
             let sku = self.reservations[&members[0]].request.ask.sku.clone();
-            let mut reason = format!("Waiting: {reason}.");
+            let hold = self.reservations[&members[0]].hold();
+            let start = start.filter(|_| hold.is_none_or(|hold| hold.until.is_some()));
+            let why = hold.map_or_else(|| reason.to_string(), |hold| hold.why.clone());
+            let mut reason = format!("Waiting: {why}.");
             if let Some(supply) = &self.agenda.supply {
                 reason = format!("{reason} {supply}");
             }
-            if let Some(other) =
-                free_now.iter().find(|other| **other != sku && has_gpu(other) == has_gpu(&sku))
+            if hold.is_none()
+                && let Some(other) =
+                    free_now.iter().find(|other| **other != sku && has_gpu(other) == has_gpu(&sku))
             {
                 reason = format!("{reason} {other} is free now.");
             }
@@ -134,7 +138,7 @@ impl Ledger {
                 if let Some(Reservation { state: State::Queued(waiting), .. }) =
                     self.reservations.get_mut(&id)
                 {
-                    *waiting = Waiting { outlook: Some(outlook.clone()), promise: promise.clone() };
+                    (waiting.outlook, waiting.promise) = (Some(outlook.clone()), promise.clone());
                 }
             }
         }
@@ -160,7 +164,7 @@ impl Reservation {
 fn waiter<'a>(unit: &[&'a Reservation], now: Timestamp) -> Waiter<'a> {
     let first = unit[0];
     let (promise, not_before) = match &first.state {
-        State::Queued(waiting) => (waiting.promise.as_ref(), Timestamp::default()),
+        State::Queued(waiting) => (waiting.promise.as_ref(), first.held_until(now)),
         // Its last pod still has the name that its next one needs.
         _ => (None, now + SECOND),
     };

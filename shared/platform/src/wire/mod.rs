@@ -1,6 +1,7 @@
 //! What the stock gpu-dev clients send and read, and the events that we publish.
 
 pub mod availability;
+pub mod disk;
 pub mod events;
 pub mod identity;
 pub mod message;

@@ -7,7 +7,7 @@
 use gpuslice_core::catalog::{Catalog, DeviceKind};
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::plan::Placement;
-use gpuslice_core::reservation::{Ending, Outcome, Reservation, Running, State, Topic};
+use gpuslice_core::reservation::{DiskWish, Ending, Outcome, Reservation, Running, State, Topic};
 use gpuslice_core::time::Timestamp;
 use serde_json::{Value, json};
 
@@ -132,6 +132,7 @@ impl Rows<'_> {
             "cli_version": request.client.version,
             "lambda_version": lambda_version(),
             "source_command": request.client.command.as_deref().map(text),
+            "disk_name": disk_name(reservation).map(text),
             "jupyter_enabled": setup.jupyter,
             "secondary_users": Some(&setup.collaborators).filter(|names| !names.is_empty()),
             STATUS_LINE: text(&status_line(reservation)),
@@ -244,6 +245,14 @@ pub fn refused(message: &Message, id: &ReservationId, reason: &str, now: Timesta
     };
     row.extend(ended(&Ending::failed(reason, now)));
     with_first_history(without_nulls(row), now)
+}
+
+/// Clients take a disk that a live row names to be in use, so the implied one shows only once lent.
+fn disk_name(reservation: &Reservation) -> Option<&str> {
+    match &reservation.request.options.disk {
+        DiskWish::Named(name) => Some(name),
+        _ => reservation.disk.as_ref().map(|mount| mount.name.as_str()),
+    }
 }
 
 fn ended(ending: &Ending) -> Item {

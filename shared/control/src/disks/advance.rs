@@ -1,0 +1,215 @@
+//! A disk's pass: takes it back, saves it, and clears away what it no longer needs.
+//!
+//! Each step commits before anything is done that rests on it: a snapshot is named before it is
+//! asked for, and is recorded as ready before its volume is deleted.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use gpuslice_core::disk::{Disk, Save, Snapshot, SnapshotSight, Spent, State, Tenure};
+use gpuslice_platform::disks::records::{self, Stored};
+use gpuslice_platform::disks::{Listing, VolumeSight, listing_location, listing_url};
+use gpuslice_platform::ports::{Fault, Result};
+use gpuslice_platform::store::directory;
+
+use crate::Invocation;
+use crate::wake::Subject;
+
+const RETRY_AFTER_FAULT: Duration = Duration::from_secs(5);
+
+/// Takes the disk as far as it can go now, and arranges the next look.
+pub async fn advance(invocation: &Invocation<'_>, user: &str, name: &str, hops: u32) -> Result<()> {
+    let look = match (Pass { invocation, hops }).settle(user, name).await {
+        Ok(disk) => disk.and_then(|disk| disk.next_look(invocation.now())),
+        Err(Fault::Unmet(_) | Fault::Conflict(_)) => Some(invocation.now()),
+        Err(Fault::Passing(fault)) => {
+            tracing::warn!(user, disk = name, fault, "a disk's pass was cut short");
+            Some(invocation.now() + RETRY_AFTER_FAULT)
+        }
+        Err(fault) => return Err(fault),
+    };
+    let Some(at) = look else { return Ok(()) };
+    invocation.wake_by(Subject::Disk { user: user.into(), name: name.into() }.after(hops), at).await
+}
+
+struct Pass<'a> {
+    invocation: &'a Invocation<'a>,
+    hops: u32,
+}
+
+impl Pass<'_> {
+    async fn settle(&self, user: &str, name: &str) -> Result<Option<Disk>> {
+        let tables = &*self.invocation.outside.tables;
+        let Some(mut stored) = records::read(tables, user, name).await? else { return Ok(None) };
+        loop {
+            if !self.invocation.has_time() {
+                return Err(Fault::Passing("no time is left for it".into()));
+            }
+            if let State::Cloning { .. } = stored.disk.state {
+                stored = self.finish_clone(stored).await?;
+            }
+            let mut disk = stored.disk.clone();
+            let now = self.invocation.now();
+            disk.purge(now);
+            if disk.is_due_for_purge(now) && !disk.has_litter() {
+                return tables.write(records::change(Some(&stored), None)).await.map(|()| None);
+            }
+            self.move_on(&mut disk).await?;
+            if disk == stored.disk {
+                self.clear_litter(&mut disk).await?;
+            }
+            if disk == stored.disk {
+                return Ok(Some(disk));
+            }
+            tables.write(records::change(Some(&stored), Some(&disk))).await?;
+            self.report(&stored.disk, &disk).await;
+            stored = Stored::written(disk);
+        }
+    }
+
+    async fn move_on(&self, disk: &mut Disk) -> Result<()> {
+        let service = self.invocation;
+        match disk.state.clone() {
+            State::Held { holder, .. } if service.tenure(&holder).await? != Tenure::Live => {
+                disk.take_back(service.now());
+            }
+            State::Saving(Save { current: Some(current), .. }) => {
+                let sight = service.volumes().snapshot(disk, &current).await?;
+                if matches!(sight, SnapshotSight::Failing(_))
+                    && service.volumes().volume(&disk.claim()).await? == VolumeSight::NoClaim
+                {
+                    disk.skip_save();
+                } else {
+                    disk.observe_snapshot(sight, service.settings.snapshot_retry, service.now());
+                }
+            }
+            State::Saving(save) => self.await_detach(disk, &save).await?,
+            State::Idle | State::Cloning { .. } | State::Held { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// The order matters: only once the pod is gone does an unbound claim prove that nothing was
+    /// written, and a missing attachment that nothing more will be.
+    async fn await_detach(&self, disk: &mut Disk, save: &Save) -> Result<()> {
+        let (service, claim) = (self.invocation, disk.claim());
+        let volumes = service.volumes();
+        if let Some(holder) = &save.holder
+            && (service.tenure(holder).await? != Tenure::Over
+                || volumes.is_mounted_by(&holder.id.pod_name(), &claim).await?)
+        {
+            return Ok(());
+        }
+        match volumes.volume(&claim).await? {
+            VolumeSight::NoClaim | VolumeSight::Unbound => disk.skip_save(),
+            VolumeSight::Bound(volume) => {
+                if !volumes.is_attached(&volume, save.inherited_volume.as_deref()).await? {
+                    disk.begin_try(service.now());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn finish_clone(&self, clone: Stored) -> Result<Stored> {
+        let (tables, user) = (&*self.invocation.outside.tables, &clone.disk.user);
+        let mut disk = clone.disk.clone();
+        let disks = records::all(tables, user).await?;
+        let ends_wait = |other: &&Stored| {
+            disk.catch_up(&other.disk);
+            disk.state == State::Idle
+        };
+        let Some(source) = disks.iter().find(ends_wait) else { return Ok(clone) };
+        let mut writes = records::change(Some(&clone), Some(&disk));
+        writes.extend([source.unchanged(), directory::turn(tables, user).await?]);
+        tables.write(writes).await?;
+        self.report(&clone.disk, &disk).await;
+        Ok(Stored::written(disk))
+    }
+
+    /// Only what is committed as litter may be cleared.
+    async fn clear_litter(&self, disk: &mut Disk) -> Result<()> {
+        let volumes = self.invocation.volumes();
+        for Spent { claim, list_for } in disk.spent.clone() {
+            match list_for {
+                None => {
+                    volumes.remove_volume(&claim).await?;
+                    disk.spent.retain(|spent| spent.claim != claim);
+                }
+                Some((snapshot, until)) => match self.list(&claim, &snapshot).await {
+                    Ok(Some(listing)) => disk.note_listing(&snapshot, listing.used_kib),
+                    _ if self.invocation.now() >= until => {
+                        tracing::warn!(claim, "the listing of a saved volume was given up");
+                        // The volume must go even if S3 is the trouble.
+                        self.put_listing(&snapshot, Listing::unavailable().text).await.ok();
+                        disk.note_listing(&snapshot, None);
+                    }
+                    Ok(None) => {}
+                    Err(fault) => tracing::warn!(claim, %fault, "a listing will be tried again"),
+                },
+            }
+        }
+        if !disk.discarded.is_empty() {
+            // Only a kept snapshot can be cloned, so one that no disk keeps now never will be again.
+            let disks = records::all(&*self.invocation.outside.tables, &disk.user).await?;
+            for snapshot in std::mem::take(&mut disk.discarded) {
+                if !disks.iter().any(|other| other.disk.keeps(&snapshot.name)) {
+                    self.remove_snapshot(&snapshot).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn list(&self, claim: &str, snapshot: &str) -> Result<Option<Listing>> {
+        let service = self.invocation;
+        let listing = service.volumes().list(claim, service.template.tolerations()).await?;
+        if let Some(listing) = &listing {
+            self.put_listing(snapshot, listing.text.clone()).await?;
+        }
+        Ok(listing)
+    }
+
+    async fn put_listing(&self, snapshot: &str, text: String) -> Result<()> {
+        match listing_location(&self.invocation.settings, snapshot) {
+            Some((bucket, key)) => self.invocation.outside.files.put(bucket, &key, text).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn remove_snapshot(&self, Snapshot { name, listing, .. }: &Snapshot) -> Result<()> {
+        self.invocation.volumes().remove_snapshot(name).await?;
+        if listing.is_some() && *listing == listing_url(&self.invocation.settings, name) {
+            self.put_listing(name, String::new()).await?;
+        }
+        Ok(())
+    }
+
+    /// Logs a step, and tells the pools in which someone may wait for the disk. If that is lost,
+    /// they look by themselves, a little later.
+    async fn report(&self, before: &Disk, after: &Disk) {
+        let (service, user, disk) = (self.invocation, &after.user, &after.name);
+        let reservation_id = before.holder().map(|holder| holder.id.as_str());
+        match (&before.state, &after.state) {
+            (State::Saving(old), State::Saving(new)) if old.failure != new.failure => {
+                let why = new.failure.as_deref();
+                tracing::error!(
+                    reservation_id,
+                    user,
+                    disk,
+                    why,
+                    "a snapshot failed; the volume is kept"
+                );
+            }
+            (State::Saving(_) | State::Cloning { .. }, State::Idle) => {
+                let snapshot = after.snapshots.last().map(|newest| &newest.name);
+                tracing::info!(reservation_id, user, disk, snapshot, "a disk is at rest");
+            }
+            _ => return,
+        }
+        let live = directory::live(&*service.outside.tables, user, "").await.unwrap_or_default();
+        for pool in BTreeSet::from_iter(live.into_iter().map(|listing| listing.pool)) {
+            service.wake_after(Subject::Pool(pool).after(self.hops), Duration::ZERO).await.ok();
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The safety net under the disks' follow-ups. It reads nothing of a disk that is at rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, stream};
+use gpuslice_core::disk::{Disk, Holder, Tenure, start_of_day};
+use gpuslice_platform::disks::Marked;
+use gpuslice_platform::disks::records::{self, Busy};
+use gpuslice_platform::ports::Result;
+
+use super::advance;
+use crate::{Invocation, Service};
+
+const DISKS_AT_ONCE: usize = 8;
+
+/// Does all that it can, then returns the first fault.
+pub async fn sweep(invocation: &Invocation<'_>) -> Result<()> {
+    let tables = &*invocation.outside.tables;
+    let (busy, expired) = futures::try_join!(
+        records::busy(tables),
+        records::due_for_purge(tables, start_of_day(invocation.now())),
+    )?;
+    let ledgers =
+        if busy.is_empty() { BTreeMap::new() } else { invocation.store.load_all().await? };
+    let is_live = |holder: &Holder| {
+        let entry = ledgers.get(&holder.pool).and_then(|it| it.ledger.reservations.get(&holder.id));
+        entry.is_some_and(|entry| holder.tenure(entry) == Tenure::Live)
+    };
+    let due: BTreeSet<_> = (busy.iter())
+        .filter(|disk| !disk.only_held_by.as_ref().is_some_and(is_live))
+        .map(|disk| (&disk.user, &disk.name))
+        .chain(expired.iter().map(|disk| (&disk.user, &disk.name)))
+        .collect();
+    let passes = stream::iter(due).map(|(user, name)| advance(invocation, user, name, 0));
+    let mut outcomes: Vec<_> = passes.buffered(DISKS_AT_ONCE).collect().await;
+    outcomes.push(remove_strays(invocation, &busy).await);
+    outcomes.into_iter().collect()
+}
+
+/// Deletes what a stalled invocation made after its disk was done with it. An object goes only on
+/// the word of its disk's record, read after the object was seen.
+async fn remove_strays(invocation: &Invocation<'_>, busy: &[Busy]) -> Result<()> {
+    let volumes = invocation.volumes();
+    let (claims, snapshots) = futures::try_join!(volumes.claims(), volumes.unchecked_snapshots())?;
+    let in_use: BTreeSet<_> = busy.iter().map(|disk| &disk.claim).collect();
+    for claim in claims.iter().filter(|claim| !in_use.contains(&claim.name)) {
+        let disks = disks_of(invocation, claim).await?;
+        if disks.iter().any(|disk| disk.id == claim.disk_id && disk.is_done_with(claim.serial)) {
+            volumes.remove_volume(&claim.name).await?;
+        }
+    }
+    for snapshot in snapshots.iter().take_while(|_| invocation.has_time()) {
+        let disks = disks_of(invocation, snapshot).await?;
+        let has_given_up = |disk: &Disk| {
+            disk.id == snapshot.disk_id
+                && disk.serial >= snapshot.serial
+                && disk.current_try().is_none_or(|current| current.snapshot != snapshot.name)
+        };
+        if disks.iter().any(|disk| disk.keeps(&snapshot.name)) {
+            volumes.mark_checked(&snapshot.name).await?;
+        } else if disks.iter().any(has_given_up) {
+            volumes.remove_snapshot(&snapshot.name).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn disks_of(service: &Service, object: &Marked) -> Result<Vec<Disk>> {
+    let disks = records::all(&*service.outside.tables, &object.user).await?;
+    Ok(disks.into_iter().map(|stored| stored.disk).collect())
+}

@@ -1,0 +1,9 @@
+//! Persistent disks: their records in the ledger table, and their objects in Kubernetes.
+
+mod inherited;
+mod listing;
+pub mod records;
+mod volumes;
+
+pub use listing::{Listing, listing_location, listing_url};
+pub use volumes::{Marked, VolumeSight, Volumes};

@@ -1,0 +1,76 @@
+//! The rows of the disks table, and the names that disks may have.
+//!
+//! A row is a picture of a disk's record, written in the same transaction.
+
+use gpuslice_core::disk::{Disk, State};
+use serde_json::Value;
+
+use super::message::{Rejection, is_word};
+use super::row::without_nulls;
+use super::{excerpt, time};
+use crate::ports::{Item, Key, Table};
+use crate::{item, reject};
+
+const MAX_NAME_CHARS: usize = 64;
+/// Only our rows have it.
+const DISK_ID: &str = "disk_id";
+
+pub fn key(user: &str, name: &str) -> Key {
+    Table::Disks.key(user).and(name)
+}
+
+/// The stock CLI's rule, which its SDK does not apply.
+pub fn check_name(name: &str) -> Result<(), Rejection> {
+    if !is_word(name, MAX_NAME_CHARS, "-_") {
+        reject!(
+            "'{}' is not a disk name. Use 1 to {MAX_NAME_CHARS} letters, digits, '-' and '_'.",
+            excerpt(name, MAX_NAME_CHARS)
+        );
+    }
+    Ok(())
+}
+
+pub fn picture(disk: &Disk) -> Item {
+    let is_saving = matches!(disk.state, State::Saving(_) | State::Cloning { .. });
+    let is_listing = disk.spent.iter().any(|spent| spent.list_for.is_some());
+    // The client refuses a disk that is in use; we queue for one that is being saved.
+    let holder = disk.holder().filter(|_| !is_saving).map(|holder| &holder.id);
+    let newest = disk.snapshots.last();
+    without_nulls(item! {
+        "user_id": disk.user,
+        "disk_name": disk.name,
+        DISK_ID: disk.id,
+        "size_gb": disk.size_gib,
+        "created_at": time(disk.created),
+        "last_used": disk.last_used.map(time),
+        "in_use": holder.is_some(),
+        "attached_to_reservation": holder,
+        // Where the SDK looks.
+        "reservation_id": holder,
+        "is_backing_up": is_saving || is_listing,
+        "snapshot_count": disk.snapshots.len(),
+        "pending_snapshot_count": u8::from(is_saving),
+        "is_deleted": disk.purge_at.is_some(),
+        "delete_date": disk.purge_at.map(|at| at.format("%Y-%m-%d")),
+        "disk_size": newest.and_then(|snapshot| snapshot.used_kib).map(rounded_up),
+        "latest_snapshot_content_s3": newest.and_then(|snapshot| snapshot.listing.as_ref()),
+    })
+}
+
+/// Whether the Python backend wrote it, for a disk that is not empty.
+pub fn has_foreign_data(row: &Item) -> bool {
+    let is_set = |name: &str| match row.get(name) {
+        Some(Value::Bool(flag)) => *flag,
+        Some(Value::Number(count)) => count.as_f64() != Some(0.0),
+        other => other.is_some_and(Value::is_string),
+    };
+    let signs = ["in_use", "snapshot_count", "pending_snapshot_count", "clone_source_snapshot"];
+    !row.contains_key(DISK_ID) && signs.into_iter().any(is_set)
+}
+
+fn rounded_up(kib: u64) -> String {
+    match kib.div_ceil(1024) {
+        mib @ ..1024 => format!("{mib}M"),
+        mib => format!("{}G", mib.div_ceil(1024)),
+    }
+}
