@@ -1,5 +1,6 @@
 //! The simulated node side of the sandbox: what would run on the nodes, and GitHub's key pages.
 
+mod csi;
 mod keys;
 mod kubelet;
 
@@ -34,6 +35,7 @@ async fn main() -> anyhow::Result<()> {
         kubelet::nodes::run(client.clone(), kubelet_port).boxed(),
         kubelet::pods::run(client.clone()).boxed(),
         kubelet::server::run(state.join("tls.pem"), kubelet_port).boxed(),
+        csi::run(client.clone(), state.join("volumes")).boxed(),
         keys::run(state.join("keys"), keys_port).boxed(),
     ];
     try_join_all(tasks).await?;
