@@ -1,6 +1,7 @@
 //! `gpuslice`, the operator's command.
 
 mod catalog;
+mod layout;
 mod output;
 
 use std::process::ExitCode;
@@ -25,6 +26,9 @@ enum Command {
     /// Work with the catalog of SKUs
     #[command(subcommand)]
     Catalog(catalog::Command),
+    /// Declare how nodes are sliced
+    #[command(subcommand)]
+    Layout(layout::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -44,6 +48,7 @@ async fn main() -> ExitCode {
 async fn run(command: Command, output: Output) -> anyhow::Result<()> {
     match command {
         Command::Catalog(command) => catalog::run(command, output),
+        Command::Layout(command) => layout::run(command, output).await,
         Command::Completions { shell } => {
             // The generator panics on a closed pipe.
             let mut script = Vec::new();

@@ -1,35 +1,75 @@
 //! The mig-reconciler: carries out layouts through NVIDIA's mig-manager.
+//!
+//! It takes no lease. Two invocations are kept apart by the pool's version and by the node's.
 
+mod config_map;
+pub mod declarations;
+mod round;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::future::try_join_all;
 use gpuslice_platform::lambda::{batch_reply, deliveries};
 use gpuslice_platform::ports::Result;
 use serde_json::Value;
 
+use self::round::Progress;
 use crate::Invocation;
 use crate::processor::follow_up;
 use crate::wake::{Subject, Wake};
 
+/// Each round looks at what the last one did. What is left after these goes to a follow-up.
+const MAX_ROUNDS: usize = 4;
+const RETRY_AFTER_FAULT: Duration = Duration::from_secs(10);
+
 /// A follow-up names one pool; any other event means all of them.
 pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> {
-    let mut failed = Vec::new();
-    match deliveries(&event, invocation.now()) {
-        Some(batch) => {
-            for (_, delivery) in batch {
-                if let Some(Wake { subject: Subject::Layouts(pool), hops }) = follow_up(&delivery)
-                    && reconcile(invocation, &pool, hops).await.is_err()
-                {
-                    failed.push(delivery.id);
-                }
-            }
-        }
-        None => {
-            for machine in invocation.catalog.machines() {
-                reconcile(invocation, &machine.name, 0).await?;
-            }
+    let Some(batch) = deliveries(&event, invocation.now()) else {
+        let pools = invocation.catalog.machines().map(|machine| machine.name.clone()).collect();
+        let progress = reconcile(invocation, &pools, 0).await?;
+        invocation.outside.events.measure("StuckNodes", None, progress.stuck as f64);
+        return progress.fault.map_or(Ok(batch_reply(Vec::new())), Err);
+    };
+
+    let (mut pools, mut hops) = (BTreeSet::new(), 0);
+    for wake in batch.iter().filter_map(|(_, delivery)| follow_up(delivery)) {
+        if let Wake { subject: Subject::Layouts(pool), hops: its_hops } = wake {
+            pools.insert(pool);
+            hops = hops.max(its_hops);
         }
     }
-    Ok(batch_reply(failed))
+    if !pools.is_empty()
+        && let Err(fault) = reconcile(invocation, &pools, hops).await
+    {
+        tracing::warn!(%fault, "a pass was cut short");
+        let at = invocation.now() + RETRY_AFTER_FAULT;
+        let retries = pools
+            .into_iter()
+            .map(|pool| invocation.wake_by(Subject::Layouts(pool).after(hops), at));
+        if try_join_all(retries).await.is_err() {
+            return Ok(batch_reply(batch.into_iter().map(|(_, delivery)| delivery.id)));
+        }
+    }
+    Ok(batch_reply(Vec::new()))
 }
 
-async fn reconcile(_invocation: &Invocation<'_>, _pool: &str, _hops: u32) -> Result<()> {
-    Ok(())
+async fn reconcile(
+    invocation: &Invocation<'_>,
+    pools: &BTreeSet<String>,
+    hops: u32,
+) -> Result<Progress> {
+    let mut progress = round::run(invocation, pools, hops).await?;
+    for _ in 1..MAX_ROUNDS {
+        if !progress.has_acted || !invocation.has_time() {
+            break;
+        }
+        progress = round::run(invocation, pools, hops).await?;
+    }
+    let wakes = progress
+        .look_again
+        .iter()
+        .map(|(pool, at)| invocation.wake_by(Subject::Layouts(pool.clone()).after(hops), *at));
+    try_join_all(wakes).await?;
+    Ok(progress)
 }

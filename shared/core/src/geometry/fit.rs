@@ -17,7 +17,7 @@ pub enum Misfit {
 
 /// The size and GPU instance of a compute instance named like `1c.3g.40gb`.
 pub fn split_of(name: &str) -> Option<(u32, &str)> {
-    let (size, profile) = name.split_once("c.")?;
+    let (size, profile) = name.split_once("c.").or(name.split_once("C."))?;
     Some((size.parse().ok()?, profile))
 }
 
@@ -63,8 +63,14 @@ impl GpuModel {
         Ok(instances.into_iter().zip(placements).collect())
     }
 
+    /// A device's name as mig-manager writes it, which is with no `c` part if it fills its instance.
+    pub fn device_name(&self, written: &str) -> Result<String, Misfit> {
+        let (Profile { name, compute_slices, .. }, size) = self.device(written)?;
+        Ok(if size == *compute_slices { name.clone() } else { format!("{size}c.{name}") })
+    }
+
     /// The GPU instance and the compute slices of a device that mig-manager can make.
-    pub fn device(&self, name: &str) -> Result<(&Profile, u32), Misfit> {
+    fn device(&self, name: &str) -> Result<(&Profile, u32), Misfit> {
         let split = split_of(name);
         let profile = self.find_profile(split.map_or(name, |(_, profile)| profile))?;
         let size = split.map_or(profile.compute_slices, |(size, _)| size);

@@ -1,5 +1,8 @@
 //! How the cards of a node are sliced.
 
+pub mod declared;
+pub mod import;
+pub mod parted;
 mod preset;
 
 use std::collections::BTreeMap;
@@ -41,6 +44,10 @@ pub enum LayoutError {
 }
 
 impl CardLayout {
+    pub fn is_whole(&self) -> bool {
+        *self == Self::Whole
+    }
+
     /// Adds up repeated profiles, and leaves out those with a count of zero.
     pub fn sliced<S: Into<String>>(counts: impl IntoIterator<Item = (S, u32)>) -> Self {
         let mut profiles = BTreeMap::<String, u32>::new();
@@ -82,6 +89,32 @@ impl CardLayout {
 impl NodeLayout {
     pub fn uniform(card: CardLayout, gpus: u32) -> Self {
         Self(vec![card; gpus as usize])
+    }
+
+    /// A layout that advertises these devices: whole cards first, and the slices dealt evenly over
+    /// the rest. The device plugin does not say where they really are.
+    pub fn guess(devices: &BTreeMap<DeviceKind, u32>, model: &GpuModel, gpus: u32) -> Option<Self> {
+        let whole = devices.get(&DeviceKind::Gpu).copied().unwrap_or(0);
+        let mut sliced = vec![BTreeMap::new(); gpus.checked_sub(whole)? as usize];
+        if !sliced.is_empty() && devices.keys().all(|kind| *kind == DeviceKind::Gpu) {
+            return None;
+        }
+        for profile in model.profiles.iter().rev() {
+            let count = devices.get(&DeviceKind::Slice(profile.name.clone())).copied();
+            for _ in 0..count.unwrap_or(0) {
+                let grown = sliced.iter().enumerate().filter_map(|(index, card)| {
+                    let mut card: BTreeMap<String, u32> = card.clone();
+                    *card.entry(profile.name.clone()).or_default() += 1;
+                    let taken = model.fit(&card).ok()?.iter().fold(0, |all, (_, at)| all | at);
+                    Some((taken.count_ones(), index, card))
+                });
+                let (_, index, card) = grown.min()?;
+                sliced[index] = card;
+            }
+        }
+        let mut layout = Self::uniform(CardLayout::Whole, whole);
+        layout.0.extend(sliced.into_iter().map(CardLayout::Sliced));
+        Some(layout)
     }
 
     /// Whether the cards can hold it, and the device plugin would start on it.

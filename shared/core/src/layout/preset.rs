@@ -5,6 +5,7 @@ use crate::geometry::GpuModel;
 
 /// The label value that NVIDIA's operator gives a new node, so every ConfigMap must define it.
 pub const ALL_DISABLED: &str = "all-disabled";
+const MOSTLY_WHOLE: &str = "six-whole-two-balanced";
 
 impl CardLayout {
     /// Two 1g slices, a 2g and, where the card has one, a 3g.
@@ -17,13 +18,8 @@ impl CardLayout {
 impl NodeLayout {
     pub fn preset(name: &str, model: &GpuModel, gpus: u32) -> Option<Self> {
         let Some(all) = name.strip_prefix("all-") else {
-            let (whole, balanced) = name.strip_suffix("-balanced")?.split_once("-whole-")?;
-            let (whole, balanced): (u32, u32) = (whole.parse().ok()?, balanced.parse().ok()?);
-            return (whole.checked_add(balanced) == Some(gpus)).then(|| {
-                let mut layout = Self::uniform(CardLayout::balanced(model), gpus);
-                layout.0[..whole as usize].fill(CardLayout::Whole);
-                layout
-            });
+            let cards = [vec![CardLayout::Whole; 6], vec![CardLayout::balanced(model); 2]];
+            return (name == MOSTLY_WHOLE && gpus == 8).then(|| Self(cards.concat()));
         };
         let card = match all {
             "disabled" => CardLayout::Whole,
@@ -39,10 +35,9 @@ impl NodeLayout {
         Some(Self::uniform(card, gpus))
     }
 
-    pub fn preset_names(model: &GpuModel, gpus: u32) -> Vec<String> {
+    pub fn preset_names(model: &GpuModel) -> impl Iterator<Item = String> {
         let profiles = model.profiles.iter().map(|profile| profile.name.as_str());
         let all = ["disabled", "enabled", "balanced"].into_iter().chain(profiles);
-        let parts = (1..gpus).map(|whole| format!("{whole}-whole-{}-balanced", gpus - whole));
-        all.map(|name| format!("all-{name}")).chain(parts).collect()
+        all.map(|name| format!("all-{name}")).chain([MOSTLY_WHOLE.to_owned()])
     }
 }

@@ -1,8 +1,11 @@
-//! What a node's labels say of its cards and how they are sliced.
+//! What a node's labels say of its cards and how they are sliced, and how those are changed.
 
 use gpuslice_core::catalog::Machine;
 use gpuslice_core::fleet::Strategy;
+use gpuslice_core::geometry::GpuModel;
 use gpuslice_core::layout::NodeLayout;
+use gpuslice_core::reslice::{Patch, Run};
+use serde_json::{Value, json};
 
 use super::label;
 use crate::objects::Node;
@@ -16,10 +19,13 @@ pub const SLICING_LABEL: &str = "gpuslice/slicing";
 pub const ON_DEMAND: &str = "on-demand";
 /// With the value `true`, allows changes that reset the node's GPUs.
 pub const ALLOW_RESET_LABEL: &str = "gpuslice/allow-reset";
-/// Marks a cordon as the reconciler's, which alone it lifts.
-pub const CORDON_ANNOTATION: &str = "gpuslice/cordoned-for-layout";
+/// On a node whose layout is being changed. Its value says whether the reconciler cordoned the
+/// node, or found it cordoned and must leave it so.
+const CORDON_ANNOTATION: &str = "gpuslice/layout-cordon";
+const OURS: &str = "ours";
+const THEIRS: &str = "theirs";
 /// The layout that [`CONFIG_LABEL`] names, as JSON, if the reconciler set that label.
-pub const LAYOUT_ANNOTATION: &str = "gpuslice/layout";
+const LAYOUT_ANNOTATION: &str = "gpuslice/layout";
 
 pub(super) const STRATEGY_LABEL: &str = "nvidia.com/mig.strategy";
 pub(super) const PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
@@ -40,8 +46,19 @@ pub(super) fn product_profile(node: &Node) -> Option<&str> {
     Some(profile.trim_end_matches("-SHARED"))
 }
 
-/// The strategy under which the node would offer slices, or why it cannot be sliced.
-pub fn strategy(node: &Node) -> Result<Strategy, String> {
+/// The node's cards and the strategy under which it would offer slices, or why it cannot be sliced.
+pub(super) fn hardware(
+    node: &Node,
+    machine: &Machine,
+) -> Result<(&'static GpuModel, Strategy), String> {
+    let pool = &machine.name;
+    let model = machine
+        .model
+        .ok_or_else(|| format!("the catalog gives {pool} no gpu_model, so it has no MIG"))?;
+    Ok((model, strategy(node)?))
+}
+
+fn strategy(node: &Node) -> Result<Strategy, String> {
     if let Some(off) =
         [CAPABLE_LABEL, MANAGER_LABEL].iter().find(|l| label(node, l) == Some("false"))
     {
@@ -57,7 +74,19 @@ pub fn strategy(node: &Node) -> Result<Strategy, String> {
     }
 }
 
-pub fn allows_reset(node: &Node) -> bool {
+pub(super) fn is_on_demand(node: &Node) -> bool {
+    label(node, SLICING_LABEL) == Some(ON_DEMAND)
+}
+
+pub(super) fn is_marked(node: &Node) -> bool {
+    node.metadata.annotations.contains_key(CORDON_ANNOTATION)
+}
+
+pub(super) fn has_our_cordon(node: &Node) -> bool {
+    node.metadata.annotations.get(CORDON_ANNOTATION).is_some_and(|whose| whose == OURS)
+}
+
+pub(super) fn allows_reset(node: &Node) -> bool {
     label(node, ALLOW_RESET_LABEL) == Some("true")
 }
 
@@ -70,12 +99,51 @@ pub fn named_layout(node: &Node, machine: &Machine) -> Option<NodeLayout> {
         .or_else(|| NodeLayout::preset(name, machine.model?, cards(node, machine)))
 }
 
+pub(super) fn run(node: &Node) -> Run {
+    match label(node, STATE_LABEL) {
+        None => Run::Unreported,
+        Some("success") => Run::Succeeded,
+        Some("failed") => Run::Failed,
+        Some(_) => Run::InFlight,
+    }
+}
+
 /// Why mig-manager's state says that the node's devices may be about to vanish, or half made.
 pub(super) fn unsettled(node: &Node) -> Option<String> {
     let config = label(node, CONFIG_LABEL).unwrap_or("(none)");
-    match label(node, STATE_LABEL)? {
-        "success" => None,
-        "failed" => Some(format!("mig-manager failed to apply its layout {config}; see its log")),
-        state => Some(format!("mig-manager is applying its layout {config} (state: {state})")),
+    let state = label(node, STATE_LABEL)?;
+    match run(node) {
+        Run::Succeeded | Run::Unreported => None,
+        Run::Failed => {
+            Some(format!("mig-manager failed to apply its layout {config}; see its log"))
+        }
+        Run::InFlight => {
+            Some(format!("mig-manager is applying its layout {config} (state: {state})"))
+        }
     }
+}
+
+/// A merge patch that is refused if the node has changed at all since it was read. So a stalled
+/// invocation cannot relabel a node whose cordon has been lifted.
+pub fn merge_patch(node: &Node, patch: &Patch) -> Value {
+    let mut merge = json!({ "metadata": { "resourceVersion": node.metadata.resource_version } });
+    match patch {
+        Patch::Cordon => {
+            let whose = if node.spec.unschedulable { THEIRS } else { OURS };
+            merge["metadata"]["annotations"] = json!({ CORDON_ANNOTATION: whose });
+            merge["spec"] = json!({ "unschedulable": true });
+        }
+        Patch::Relabel { config, layout } => {
+            merge["metadata"]["labels"] = json!({ CONFIG_LABEL: config, STATE_LABEL: null });
+            merge["metadata"]["annotations"] =
+                json!({ LAYOUT_ANNOTATION: json!(layout).to_string() });
+        }
+        Patch::Release => {
+            merge["metadata"]["annotations"] = json!({ CORDON_ANNOTATION: null });
+            if has_our_cordon(node) {
+                merge["spec"] = json!({ "unschedulable": null });
+            }
+        }
+    }
+    merge
 }

@@ -8,11 +8,12 @@ mod plugin;
 mod service;
 mod usage;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 
-use gpuslice_core::catalog::{Catalog, DeviceKind, Machine};
+use gpuslice_core::catalog::{Catalog, Machine};
 use gpuslice_core::fleet::{self, Devices, Fleet};
 use gpuslice_core::id::ReservationId;
+use gpuslice_core::reslice::Sight;
 use k8s_openapi::api::core::v1::Toleration;
 
 use self::usage::{Tenant, Usage};
@@ -20,7 +21,7 @@ use crate::objects::{Node, Pod};
 
 /// The label that names a node's physical type.
 pub const TYPE_LABEL: &str = "GpuType";
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
@@ -118,40 +119,53 @@ impl Inventory {
 
     /// Whether any pod or claim, ours or anyone's, holds a GPU or a slice of this node.
     pub fn holds_devices(&self, node: &str) -> bool {
-        let mut pods = self.pods.iter().filter(|pod| pod.spec.node_name == node);
-        pods.any(|pod| usage::occupies_node(pod) && !usage::devices_of(pod).is_empty())
-            || dra::Index::new(self).is_held(node)
+        self.held_nodes(&dra::Index::new(self)).contains(node)
     }
 
-    /// How each node of this type is sliced, by name.
-    pub fn slicing(&self, machine: &Machine, catalog: &Catalog) -> BTreeMap<String, Slicing> {
+    fn held_nodes<'a>(&'a self, index: &dra::Index<'a>) -> HashSet<&'a str> {
+        let holders = self.pods.iter().filter(|pod| !pod.devices().is_empty());
+        holders.map(|pod| &*pod.spec.node_name).chain(index.held_nodes()).collect()
+    }
+
+    /// How each node whose type is in the catalog is sliced.
+    pub fn sights<'a>(&'a self, catalog: &Catalog) -> Vec<(&'a Node, Sight)> {
         let index = dra::Index::new(self);
-        let slicing = |node: &Node| {
-            let (devices, findings, is_dynamic) = match index.listing(node, machine) {
+        let held = self.held_nodes(&index);
+        let sight = |node: &'a Node| {
+            let machine = catalog.machine(label(node, TYPE_LABEL)?)?;
+            let mut hardware = mig::hardware(node, machine);
+            let (devices, findings) = match index.listing(node, machine) {
                 Some(listing) => {
-                    let is_dynamic = listing.is_dynamic();
-                    (listing.counts(), listing.findings, is_dynamic)
+                    if listing.is_dynamic() {
+                        hardware = Err("its DRA driver makes slices as they are claimed".into());
+                    }
+                    (listing.counts(), listing.findings)
                 }
                 None => {
                     let offer = plugin::Offer::read(node, machine, catalog);
-                    (offer.counts(), offer.findings, false)
+                    (offer.counts(), offer.findings)
                 }
             };
-            let slicing = Slicing { devices, doubt: findings.doubt, is_dynamic };
-            (node.metadata.name.clone(), slicing)
+            let sight = Sight {
+                pool: machine.name.clone(),
+                gpus: mig::cards(node, machine),
+                hardware,
+                is_ready: node.is_ready(),
+                is_on_demand: mig::is_on_demand(node),
+                allows_reset: mig::allows_reset(node),
+                is_cordoned: node.spec.unschedulable,
+                is_marked: mig::is_marked(node),
+                is_held: held.contains(&*node.metadata.name),
+                config: label(node, mig::CONFIG_LABEL).map(String::from),
+                named: mig::named_layout(node, machine),
+                run: mig::run(node),
+                devices,
+                doubt: findings.doubt,
+            };
+            Some((node, sight))
         };
-        self.nodes_of(machine).map(slicing).collect()
+        self.nodes.iter().filter_map(sight).collect()
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Slicing {
-    /// The devices that it advertises, healthy or not.
-    pub devices: BTreeMap<DeviceKind, u32>,
-    /// Why those cannot be trusted.
-    pub doubt: Option<String>,
-    /// Its DRA driver makes slices as they are claimed.
-    pub is_dynamic: bool,
 }
 
 fn label<'a>(node: &'a Node, name: &str) -> Option<&'a str> {

@@ -173,10 +173,10 @@ impl Offer {
         machine: &Machine,
         usage: &Usage<'_>,
     ) -> Result<Option<Strategy>, String> {
-        if label(node, mig::SLICING_LABEL) != Some(mig::ON_DEMAND) {
+        if !mig::is_on_demand(node) {
             return Ok(None);
         }
-        let model = machine.model.ok_or("the catalog gives its type no gpu_model")?;
+        let (model, strategy) = mig::hardware(node, machine)?;
         if model.mode_change_resets && !mig::allows_reset(node) {
             let allow = mig::ALLOW_RESET_LABEL;
             return Err(format!("turning MIG on or off resets its GPUs; label it {allow}=true"));
@@ -188,7 +188,7 @@ impl Offer {
         if let Some(resource) = usage.foreign.keys().find(|resource| !is_counted(resource)) {
             return Err(format!("another workload holds {resource}"));
         }
-        mig::strategy(node).map(Some)
+        Ok(Some(strategy))
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::Toleration;
 
-use super::mig::CORDON_ANNOTATION;
+use super::mig;
 use crate::objects::{Node, Taint};
 
 pub(super) fn obstacle(node: &Node, tolerations: &[Toleration]) -> Option<String> {
@@ -15,7 +15,7 @@ pub(super) fn obstacle(node: &Node, tolerations: &[Toleration]) -> Option<String
         return Some("it is not Ready".into());
     }
     if node.spec.unschedulable {
-        let is_ours = node.metadata.annotations.contains_key(CORDON_ANNOTATION);
+        let is_ours = mig::has_our_cordon(node);
         return Some(format!(
             "it is cordoned{}",
             if is_ours { " to change its layout" } else { "" }

@@ -57,7 +57,7 @@ impl<'a> Usage<'a> {
         let (mut daemons, mut bystanders, mut others) = (Vec::new(), Vec::new(), Vec::new());
         let (mut foreign, mut leaving) = (BTreeMap::new(), BTreeMap::new());
         for &pod in pods {
-            let devices = devices_of(pod);
+            let devices = pod.devices();
             let held: &mut BTreeMap<&str, u32> =
                 match Tenant::of(&pod.metadata, &node.metadata.name, viewpoint) {
                     Tenant::Claimed(_) => continue,
@@ -107,16 +107,22 @@ pub(super) fn occupies_node(pod: &Pod) -> bool {
     !matches!(&*pod.status.phase, "Succeeded" | "Failed")
 }
 
-/// The pod's requests of NVIDIA's resources; never zero.
-pub(super) fn devices_of(pod: &Pod) -> BTreeMap<&str, u32> {
-    let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
-    containers
-        .flat_map(|container| container.resources.requests.keys())
-        .chain(pod.spec.overhead.keys())
-        .filter(|resource| resource.starts_with(RESOURCE_PREFIX))
-        .map(|resource| (resource.as_str(), request(pod, resource).ceil() as u32))
-        .filter(|(_, count)| *count > 0)
-        .collect()
+impl Pod {
+    /// The NVIDIA resources that it holds now; never zero of one.
+    pub fn devices(&self) -> BTreeMap<&str, u32> {
+        let containers = self.spec.containers.iter().chain(&self.spec.init_containers);
+        containers
+            .flat_map(|container| container.resources.requests.keys())
+            .chain(self.spec.overhead.keys())
+            .filter(|resource| resource.starts_with(RESOURCE_PREFIX) && occupies_node(self))
+            .map(|resource| (resource.as_str(), request(self, resource).ceil() as u32))
+            .filter(|(_, count)| *count > 0)
+            .collect()
+    }
+
+    pub fn requests(&self) -> Compute {
+        compute(|resource| request(self, resource))
+    }
 }
 
 fn is_daemon(pod: &Pod) -> bool {

@@ -103,8 +103,11 @@ impl<'a> Index<'a> {
     }
 
     /// A restarting driver lists nothing while its claims live on. It names each pool for its node.
-    pub(super) fn is_held(&self, node: &str) -> bool {
-        let listed = self.pools.get(node).into_iter().flat_map(BTreeMap::keys).copied();
-        listed.chain([node]).any(|pool| self.held.contains_key(pool))
+    pub(super) fn held_nodes(&self) -> impl Iterator<Item = &'a str> {
+        let listed = self
+            .pools
+            .iter()
+            .filter(|(_, pools)| pools.keys().any(|pool| self.held.contains_key(pool)));
+        listed.map(|(node, _)| node).chain(self.held.keys()).copied()
     }
 }

@@ -1,0 +1,231 @@
+//! One round: read the ledger, look at the cluster, read the ledger again, commit, act.
+//!
+//! A node moves on only if its record was the same before and after the look. So the look is newer
+//! than the step that it judges, and the claims are newer than the look.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use futures::{StreamExt, stream};
+use gpuslice_core::ledger::Ledger;
+use gpuslice_core::reservation::State;
+use gpuslice_core::reslice::{News, Origin, Sight, Situation, Slicing, Step, Waits};
+use gpuslice_core::time::Timestamp;
+use gpuslice_platform::inventory::mig::merge_patch;
+use gpuslice_platform::item;
+use gpuslice_platform::objects::Node;
+use gpuslice_platform::ports::{Event, Fault, Kind, Result};
+use gpuslice_platform::store::Snapshot;
+use gpuslice_platform::wire::events;
+
+use super::config_map::ConfigMap;
+use super::declarations::Declarations;
+use crate::Invocation;
+use crate::commit::Extras;
+use crate::wake::Subject;
+
+const MAX_LOST_RACES: u32 = 6;
+const PATCHES_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub struct Progress {
+    /// The cluster has changed since the look, by our hand or another's.
+    pub has_acted: bool,
+    /// By pool.
+    pub look_again: BTreeMap<String, Timestamp>,
+    pub stuck: usize,
+    /// The last call that failed. Its change goes on towards its deadline.
+    pub fault: Option<Fault>,
+}
+
+struct Look<'a> {
+    from: Timestamp,
+    sights: Vec<(&'a Node, Sight)>,
+    declarations: Declarations<'a>,
+    entries: BTreeMap<String, Timestamp>,
+}
+
+pub async fn run(
+    invocation: &Invocation<'_>,
+    pools: &BTreeSet<String>,
+    hops: u32,
+) -> Result<Progress> {
+    let ledgers = try_join_all(pools.iter().map(|pool| invocation.store.load(pool)));
+    let (earlier, declarations) = futures::try_join!(ledgers, Declarations::load(invocation))?;
+    let mut records = earlier.iter().flat_map(|snapshot| snapshot.ledger.nodes.values());
+    let has_work =
+        !declarations.by_target.is_empty() || records.any(|record| record.slicing.is_changing());
+
+    let from = invocation.now();
+    let config_map = async {
+        if has_work { ConfigMap::read(invocation).await } else { Ok(ConfigMap::default()) }
+    };
+    let (inventory, config_map) =
+        futures::join!(invocation.outside.cluster.inventory(), config_map);
+    let inventory = inventory?;
+    let entries = config_map.as_ref().map(|map| map.written.clone()).unwrap_or_default();
+    let look = Look { from, sights: inventory.sights(&invocation.catalog), declarations, entries };
+
+    let mut progress = Progress::default();
+    let mut steps = Vec::new();
+    for snapshot in &earlier {
+        steps.extend(look.advance_pool(invocation, snapshot, hops, &mut progress).await?);
+    }
+
+    let new: BTreeMap<_, _> = steps.iter().filter_map(|(_, step)| step.publish.clone()).collect();
+    if !new.is_empty() {
+        let in_use = look.sights.iter().filter_map(|(_, sight)| sight.config.as_deref()).collect();
+        progress.note(async { config_map?.publish(invocation, new, &in_use).await }.await);
+    }
+    let patches = steps.iter().filter_map(|(node, step)| Some((node, step.patch.as_ref()?)));
+    let patches = patches.map(async |(node, patch)| {
+        let name = &node.metadata.name;
+        tracing::info!(node = name, ?patch, "patching a node");
+        invocation
+            .outside
+            .cluster
+            .patch(Kind::NODE.everywhere(), name, &merge_patch(node, patch))
+            .await
+            .map(drop)
+    });
+    let outcomes: Vec<_> = stream::iter(patches).buffer_unordered(PATCHES_AT_ONCE).collect().await;
+    outcomes.into_iter().for_each(|outcome| progress.note(outcome));
+    Ok(progress)
+}
+
+impl<'a> Look<'a> {
+    /// Returns the steps whose states are committed.
+    async fn advance_pool(
+        &self,
+        invocation: &Invocation<'_>,
+        earlier: &Snapshot,
+        hops: u32,
+        progress: &mut Progress,
+    ) -> Result<Vec<(&'a Node, Step)>> {
+        let pool = &earlier.pool;
+        if earlier.ledger.nodes.is_empty()
+            && self.sights.iter().all(|(_, sight)| sight.pool != *pool)
+        {
+            return Ok(Vec::new());
+        }
+        let mut lost_races = 0;
+        let (committed, steps, is_replanned) = loop {
+            let before = invocation.store.load(pool).await?;
+            let mut ledger = before.ledger.clone();
+            let steps = self.decide(invocation, earlier, &mut ledger);
+            let (allowances, now) = (invocation.rules().allowances, invocation.now());
+            let is_replanned = ledger.nodes.iter().any(|(name, record)| {
+                let standing = record.slicing.standing(allowances, now);
+                standing != slicing_of(&before.ledger, name).standing(allowances, now)
+            });
+            if is_replanned {
+                ledger.request_review();
+            }
+            match invocation.commit(&before, ledger, Extras::default()).await {
+                Err(Fault::Unmet(_) | Fault::Conflict(_)) if lost_races < MAX_LOST_RACES => {
+                    lost_races += 1
+                }
+                committed => break (committed?, steps, is_replanned),
+            }
+        };
+
+        let ledger = &committed.snapshot.ledger;
+        progress.stuck += ledger.nodes.values().filter(|record| record.slicing.is_stuck()).count();
+        let next = steps.iter().filter_map(|(_, step)| step.look_again).min();
+        progress.look_again.extend(next.map(|at| (pool.clone(), at)));
+        let mut events = committed.events;
+        let news = steps.iter().filter_map(|(node, step)| Some((node, step.news.as_ref()?)));
+        events.extend(
+            news.map(|(node, news)| event(pool, &node.metadata.name, news, invocation.now())),
+        );
+        invocation.announce(events).await;
+        if is_replanned && !ledger.queue().is_empty() {
+            // If this is lost, the sweep finds the review that was asked for.
+            let woken = invocation
+                .wake_after(Subject::Pool(pool.clone()).after(hops), Duration::ZERO)
+                .await;
+            woken.unwrap_or_else(|fault| tracing::warn!(pool, %fault, "the pool was not woken"));
+        }
+        Ok(steps)
+    }
+
+    fn decide(
+        &self,
+        invocation: &Invocation<'_>,
+        earlier: &Snapshot,
+        ledger: &mut Ledger,
+    ) -> Vec<(&'a Node, Step)> {
+        let settings = &invocation.settings;
+        let waits = Waits {
+            reslice: settings.reslice,
+            deadline: settings.reslice_deadline,
+            config_lag: settings.config_lag,
+        };
+        let now = invocation.now();
+        let (mut claimed, mut awaiting_pod) = (BTreeSet::new(), BTreeSet::new());
+        for reservation in ledger.reservations.values() {
+            let node = reservation.state.placement().map(|placement| placement.node.as_str());
+            claimed.extend(node);
+            awaiting_pod.extend(node.filter(|_| matches!(reservation.state, State::Preparing(_))));
+        }
+
+        let mut gone: BTreeSet<_> = earlier.ledger.nodes.keys().collect();
+        let mut steps = Vec::new();
+        for (node, sight) in self.sights.iter().filter(|(_, sight)| sight.pool == earlier.pool) {
+            let name = &node.metadata.name;
+            gone.remove(name);
+            let record = ledger.nodes.entry(name.clone()).or_default();
+            if record.slicing != slicing_of(&earlier.ledger, name) {
+                steps.push((*node, Step { look_again: Some(now), ..Step::default() }));
+            } else if record.retiring.is_none() {
+                let situation = Situation {
+                    sight,
+                    declared: self.declarations.of(node),
+                    is_claimed: claimed.contains(name.as_str()),
+                    is_awaiting_pod: awaiting_pod.contains(name.as_str()),
+                    entries: &self.entries,
+                    waits,
+                    looked_from: self.from,
+                    now,
+                };
+                steps.push((*node, record.slicing.advance(&situation)));
+            }
+        }
+        for name in gone {
+            if let Some(record) = ledger.nodes.get_mut(name) {
+                record.slicing = Slicing::default();
+            }
+        }
+        steps
+    }
+}
+
+impl Progress {
+    fn note(&mut self, outcome: Result<()>) {
+        match outcome {
+            Ok(()) | Err(Fault::Conflict(_)) => self.has_acted = true,
+            Err(fault) => {
+                tracing::warn!(%fault, "a step of a layout change failed");
+                self.fault = Some(fault);
+            }
+        }
+    }
+}
+
+fn slicing_of(ledger: &Ledger, node: &str) -> Slicing {
+    ledger.nodes.get(node).map(|record| record.slicing.clone()).unwrap_or_default()
+}
+
+/// Also logs the news.
+fn event(
+    pool: &str,
+    node: &str,
+    News { outcome, origin, layout, reason }: &News,
+    at: Timestamp,
+) -> Event {
+    tracing::info!(pool, node, ?outcome, reason, "layout {layout}");
+    let origin = if *origin == Origin::OnDemand { "on_demand" } else { "declared" };
+    let detail = item! { "pool": pool, "node": node, "outcome": outcome, "origin": origin, "layout": layout.to_string(), "reason": reason };
+    events::event("Layout Changed", detail, at)
+}

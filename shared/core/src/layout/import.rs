@@ -1,0 +1,196 @@
+//! Converts other tools' MIG files into a layout file.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::declared::{Assignment, FileError, Gpus, LayoutFile, Rule, check_rules};
+use super::parted::{self, Entry};
+use crate::catalog::nearest;
+use crate::geometry::{Misfit, split_of};
+
+const MIG_OPERATOR_VERSION: &str = "operators.riskfuel.com/v1alpha1";
+
+#[derive(Debug, Default)]
+pub struct Imported {
+    pub file: LayoutFile,
+    /// The mig-parted configs that are for cards whose geometry is not known.
+    pub left_out: Vec<String>,
+}
+
+/// Enough of a file to tell its format.
+#[derive(Deserialize)]
+struct Heading {
+    kind: Option<String>,
+    #[serde(rename = "apiVersion")]
+    api_version: Option<String>,
+    #[serde(rename = "mig-configs")]
+    mig_configs: Option<IgnoredAny>,
+    #[serde(default)]
+    data: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct MigOperator {
+    spec: OperatorSpec,
+}
+
+#[derive(Deserialize)]
+struct OperatorSpec {
+    nodes: BTreeMap<String, OperatorNode>,
+}
+
+/// Its other keys say how that operator logs in to the node.
+#[derive(Deserialize)]
+struct OperatorNode {
+    devices: Vec<OperatorGpu>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct OperatorGpu {
+    gpu: u32,
+    mig_enabled: bool,
+    gpu_instances: Option<Vec<GpuInstance>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct GpuInstance {
+    profile: String,
+    compute_instances: Option<Vec<String>>,
+}
+
+/// `only` chooses one of a mig-parted file's configs, or one of a MigOperator's nodes.
+pub fn import(yaml: &str, only: Option<&str>) -> Result<Imported, FileError> {
+    let convert = || {
+        let heading: Heading = read(yaml)?;
+        match (heading.kind.as_deref(), heading.data.get(parted::FILE_NAME)) {
+            (Some("MigOperator"), _)
+                if heading.api_version.as_deref() == Some(MIG_OPERATOR_VERSION) =>
+            {
+                from_operator(chosen(read::<MigOperator>(yaml)?.spec.nodes, only)?)
+            }
+            (Some("ConfigMap"), Some(config)) => from_parted(config, only),
+            (None, _) if heading.mig_configs.is_some() => from_parted(yaml, only),
+            _ => Err(format!(
+                "it is not a mig-parted config (with 'mig-configs'), a ConfigMap that holds one as \
+                 {}, or a MigOperator of {MIG_OPERATOR_VERSION}",
+                parted::FILE_NAME
+            )),
+        }
+    };
+    convert().map_err(FileError)
+}
+
+fn read<T: DeserializeOwned>(yaml: &str) -> Result<T, String> {
+    serde_saphyr::from_str(yaml).map_err(|error| error.to_string())
+}
+
+fn chosen<T>(
+    mut all: BTreeMap<String, T>,
+    only: Option<&str>,
+) -> Result<BTreeMap<String, T>, String> {
+    match only {
+        _ if all.is_empty() => Err("it defines no layout".into()),
+        None => Ok(all),
+        Some(name) => all.remove_entry(name).map(|entry| [entry].into()).ok_or_else(|| {
+            format!(
+                "it has no '{name}'; did you mean '{}'?",
+                nearest(name, all.keys().map(|key| &**key))
+            )
+        }),
+    }
+}
+
+fn from_parted(yaml: &str, only: Option<&str>) -> Result<Imported, String> {
+    let configs = chosen(parted::Config::parse(yaml)?.mig_configs, only)?;
+    let mut imported = Imported::default();
+    let mut unknown = None;
+    for (name, entries) in configs {
+        let blame = |cause: String| format!("config '{name}': {cause}");
+        let rules: Vec<_> = entries.iter().filter_map(Entry::rule).collect();
+        // NVIDIA's own file covers every card that it has made.
+        let cause = match rules.iter().find_map(|rule| rule.instances().err()) {
+            Some(Misfit::Unknown(profile)) => profile.to_string(),
+            _ if rules.is_empty() => "it is for no GPU model that is known".into(),
+            _ => {
+                check_rules(&rules).map_err(blame)?;
+                imported.file.layouts.insert(name, rules);
+                continue;
+            }
+        };
+        imported.left_out.push(unknown.insert(blame(cause)).clone());
+    }
+    unknown.filter(|_| imported.file.layouts.is_empty()).map_or(Ok(imported), Err)
+}
+
+fn from_operator(nodes: BTreeMap<String, OperatorNode>) -> Result<Imported, String> {
+    let mut file = LayoutFile::default();
+    for (node, OperatorNode { devices }) in nodes {
+        let mut rules: Vec<Rule> = Vec::new();
+        for device in devices {
+            let rule = device
+                .rule()
+                .map_err(|cause| format!("node {node}, GPU {}: {cause}", device.gpu))?;
+            let same = rules
+                .last_mut()
+                .filter(|last| (last.mig, &last.slices) == (rule.mig, &rule.slices));
+            match same {
+                Some(Rule { gpus: Gpus::Some(gpus), .. }) => gpus.push(device.gpu),
+                _ => rules.push(rule),
+            }
+        }
+        check_rules(&rules).map_err(|cause| format!("node {node}: {cause}"))?;
+        file.layouts.insert(node.clone(), rules);
+        file.assign.push(Assignment {
+            node: Some(node.clone()),
+            layout: node,
+            ..Assignment::default()
+        });
+    }
+    Ok(Imported { file, left_out: Vec::new() })
+}
+
+impl OperatorGpu {
+    fn rule(&self) -> Result<Rule, String> {
+        let instances = self.gpu_instances.as_deref().unwrap_or_default();
+        if !self.mig_enabled && !instances.is_empty() {
+            return Err("it has gpuInstances with migEnabled false; remove one or the other".into());
+        }
+        let mut slices = BTreeMap::new();
+        for instance in instances {
+            for name in instance.devices()? {
+                *slices.entry(name).or_default() += 1;
+            }
+        }
+        let rule = Rule::new(Gpus::Some(vec![self.gpu]), Vec::new(), self.mig_enabled, slices);
+        match rule.instances().map_err(|misfit| misfit.to_string())? {
+            made if made == instances.len() => Ok(rule),
+            made => Err(format!(
+                "mig-manager fills one GPU instance with compute instances before it makes the \
+                 next, so it would make {made}, not {}; fill each with compute instances",
+                instances.len()
+            )),
+        }
+    }
+}
+
+impl GpuInstance {
+    /// One that lists no compute instances gets the one that fills it.
+    fn devices(&self) -> Result<Vec<String>, String> {
+        let profile = self.profile.to_lowercase();
+        let names = self.compute_instances.iter().flatten().map(|name| name.to_lowercase());
+        let names: Vec<_> = names.collect();
+        let parent =
+            |name: &&String| split_of(name).map_or(name.as_str(), |(_, parent)| parent) != profile;
+        match names.iter().find(parent) {
+            Some(name) => Err(format!(
+                "{name} is no compute instance of {profile}; write one as 1c.{profile}"
+            )),
+            None if names.is_empty() => Ok(vec![profile]),
+            None => Ok(names),
+        }
+    }
+}

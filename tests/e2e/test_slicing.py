@@ -1,0 +1,205 @@
+"""Declared and on-demand layouts, carried out by the reconciler and the stand-in mig-manager."""
+
+import json
+import subprocess
+
+import yaml
+
+from e2e import dra
+from sandbox import fleet
+
+CONFIG, STATE = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
+WHOLE = {"gpu": 8}
+BALANCED = {f"mig-{profile}": count for profile, count in fleet.ALL_BALANCED.items()}
+ON_DEMAND = {"gpuslice/slicing": "on-demand"}
+
+
+def managed(name, gpu_type="h100", labels=None, **steering):
+    """An unsliced node that mig-manager has set up."""
+    set_up = {"nvidia.com/gpu.deploy.mig-manager": "true", CONFIG: "all-disabled", STATE: "success"}
+    annotations = {f"sandbox.gpuslice/{k.replace('_', '-')}": str(v) for k, v in steering.items()}
+    return fleet.node(name, gpu_type, labels=set_up | (labels or {}), annotations=annotations)
+
+
+def layout(service, *args, text=None):
+    return subprocess.run(
+        [service.sandbox.binary("gpuslice"), "layout", *args],
+        env=service.sandbox.environment(),
+        input=text,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def assign(service, name, command="apply", *flags, **assignment):
+    file = yaml.safe_dump({"assign": [{"layout": name, **assignment}]})
+    return layout(service, command, "/dev/stdin", *flags, text=file)
+
+
+def devices(service, name):
+    allocatable = service.kube.get("Node", name)["status"]["allocatable"].items()
+    prefix = "nvidia.com/"
+    return {k.removeprefix(prefix): int(n) for k, n in allocatable if prefix in k and n != "0"}
+
+
+def is_cordoned(service, name):
+    return service.kube.get("Node", name)["spec"].get("unschedulable", False)
+
+
+def metadata(service, name):
+    return service.kube.get("Node", name)["metadata"]
+
+
+def wait_settled(service, name, expected):
+    def is_settled():
+        item = next((i for i in service.scan("ledger") if i["item"] == f"n#{name}"), None)
+        is_fenced = item and json.loads(item["body"])["node"]["slicing"]["change"]
+        return devices(service, name) == expected and not is_fenced
+
+    service.wait(f"{name} to have {expected}", is_settled)
+    assert "sandbox.gpuslice/mig-victims" not in metadata(service, name).get("annotations", {})
+
+
+def wait_outcomes(service, events, *outcomes):
+    def seen():
+        return sorted(event["detail"]["outcome"] for event in events())
+
+    service.wait(f"{outcomes}", lambda: len(seen()) >= len(outcomes), seconds=180)
+    assert seen() == sorted(outcomes)
+
+
+def test_sixteen_slices_on_an_idle_whole_node_need_no_operator(service):
+    service.start(managed("a", labels=ON_DEMAND), managed("fixed", "h200"))
+    row = service.refresh()["h100-mig-1g"]
+    assert (row["available_gpus"], row["available_by_reslicing"]) == (0, 56)
+
+    slices = service.reserve("h100-mig-1g", 16)
+
+    limits = service.pod(slices)["spec"]["containers"][0]["resources"]["limits"]
+    assert limits["nvidia.com/mig-1g.10gb"] == "16"
+    assert not is_cordoned(service, "a")
+    assert metadata(service, "fixed")["labels"][CONFIG] == "all-disabled"
+
+    whole = service.reserve("h100", 8, user="bob", until="queued")
+    service.cancel(slices)
+    service.wait_status(whole, "active")
+    wait_settled(service, "a", WHOLE)
+
+
+def test_a_single_strategy_node_is_sliced_on_demand_too(service):
+    service.start(managed("a", labels=ON_DEMAND | {"nvidia.com/mig.strategy": "single"}))
+
+    slices = service.reserve("h100-mig-1g", 16)
+
+    assert service.pod(slices)["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "16"
+    wait_settled(service, "a", {"gpu": 56})
+    assert service.refresh()["h100"]["available_gpus"] == 0
+
+
+def test_plan_shows_each_gpu_and_changes_nothing(service):
+    service.start(managed("a"))
+    before = service.scan("ledger")
+
+    shown = assign(service, "six-whole-two-balanced", "plan", "--json", node="a")
+
+    gpus = json.loads(shown.stdout)["nodes"][0]["gpus"]
+    assert [gpu["before"] for gpu in gpus] == ["whole"] * 8
+    assert [gpu["after"] for gpu in gpus] == ["whole"] * 6 + ["2 x 1g.10gb + 2g.20gb + 3g.40gb"] * 2
+    assert service.scan("ledger") == before
+
+
+def test_a_layout_that_a_node_cannot_have_is_refused_and_nothing_is_stored(service):
+    single = managed("single", labels={"nvidia.com/mig.strategy": "single"})
+    service.start(single, managed("ampere", "a100"), *dra.partitionable("dynamic", 1))
+
+    for node, cause in [
+        ("single", "under the single strategy"),
+        ("ampere", "allow_reset"),
+        ("dynamic", "DRA driver"),
+        ("typo", "no node of that name"),
+    ]:
+        refused = assign(service, "all-balanced", node=node)
+        assert refused.returncode == 1 and cause in refused.stderr, refused
+
+    assert not [item for item in service.scan("ledger") if item["scope"] == "layouts"]
+
+
+def test_a_declared_layout_waits_for_every_user_and_evicts_none(service):
+    group = {fleet.GROUP_LABEL: f"{fleet.GROUP_PREFIX}-h100-cr0"}
+    service.start(managed("a", labels=group), fleet.pod("job", "a", {"nvidia.com/gpu": 1}))
+    ours = service.reserve("h100", 1)
+
+    assert assign(service, "all-balanced", group="h100-cr0").returncode == 0
+    service.wait("the cordon", lambda: is_cordoned(service, "a"))
+    waiter = service.reserve("h100-mig-3g", 1, user="bob", until="queued")
+    service.cancel(ours)
+    service.wait_until_nothing_is_left()
+    requests = len(service.kubernetes_requests())
+    service.wait("more looks", lambda: len(service.kubernetes_requests()) > requests + 15)
+    assert metadata(service, "a")["labels"][CONFIG] == "all-disabled"
+    assert "draining" in layout(service, "status").stdout
+
+    service.kube.delete("Pod", "job", "default")
+    service.wait_status(waiter, "active")
+    wait_settled(service, "a", BALANCED)
+
+
+def test_drift_is_repaired_and_somebody_elses_cordon_stays(service):
+    service.start(managed("a"))
+    service.kube.patch("Node", "a", {"spec": {"unschedulable": True}})
+    assign(service, "all-balanced", node="a")
+    wait_settled(service, "a", BALANCED)
+
+    service.kube.patch("Node", "a", {"metadata": {"labels": {CONFIG: "all-disabled"}}})
+    service.wait("the drift", lambda: devices(service, "a") == WHOLE)
+    service.sandbox.invoke("mig-reconciler")
+
+    wait_settled(service, "a", BALANCED)
+    assert is_cordoned(service, "a")
+    assert layout(service, "forget", "--node", "a").returncode == 0
+    assert "No layout is stored" in layout(service, "status").stdout
+
+
+def test_an_imported_resource_is_applied_though_the_kubelet_lags(service):
+    split = {"profile": "3g.40gb", "computeInstances": ["1c.3g.40gb", "2c.3g.40gb"]}
+    gpu = {"gpu": 7, "migEnabled": True, "gpuInstances": [split, {"profile": "2g.20gb"}]}
+    resource = {
+        "apiVersion": "operators.riskfuel.com/v1alpha1",
+        "kind": "MigOperator",
+        "spec": {"nodes": {"a": {"devices": [gpu]}}},
+    }
+    service.start(managed("a", mig_lag=6))
+    imported = layout(service, "import", "/dev/stdin", text=yaml.safe_dump(resource))
+
+    assert layout(service, "apply", "/dev/stdin", text=imported.stdout).returncode == 0
+
+    wait_settled(service, "a", {"gpu": 7, "mig-2g.20gb": 1})
+
+
+def test_a_failed_change_is_undone_and_its_waiter_goes_elsewhere(service):
+    events = service.listen("Layout Changed")
+    service.start(managed("broken", labels=ON_DEMAND, mig="fail"))
+    waiter = service.reserve("h100-mig-1g", 16, until="queued")
+
+    wait_outcomes(service, events, "failed", "restored")
+    wait_settled(service, "broken", WHOLE)
+    assert not is_cordoned(service, "broken")
+
+    service.sandbox.add([managed("sound", labels=ON_DEMAND)])
+    service.wait_status(waiter, "active", sweeping=True)
+    assert service.pod(waiter)["spec"]["nodeName"] == "sound"
+
+
+def test_a_hung_node_stays_fenced_until_mig_manager_recovers(service):
+    events = service.listen("Layout Changed")
+    service.start(managed("a", mig="hang"), settings={"GPUSLICE_RESLICE_DEADLINE_SECONDS": "20"})
+    assign(service, "all-balanced", node="a")
+
+    wait_outcomes(service, events, "failed", "stuck")
+    assert is_cordoned(service, "a") and "stuck" in layout(service, "status").stdout
+    waiter = service.reserve("h100", 8, until="queued")
+
+    service.steer("a", "mig", None)
+    service.wait_status(waiter, "active")
+    wait_settled(service, "a", WHOLE)
