@@ -92,7 +92,10 @@ def test_a_single_strategy_node_is_sliced_on_demand_too(service):
 
     slices = service.reserve("h100-mig-1g", 16)
 
-    assert service.pod(slices)["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "16"
+    assert (
+        service.pod(slices)["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+        == "16"
+    )
     wait_settled(service, "a", {"gpu": 56})
     assert service.refresh()["h100"]["available_gpus"] == 0
 
