@@ -3,6 +3,7 @@
 mod csi;
 mod keys;
 mod kubelet;
+mod mig_manager;
 
 use std::path::PathBuf;
 
@@ -36,6 +37,7 @@ async fn main() -> anyhow::Result<()> {
         kubelet::pods::run(client.clone()).boxed(),
         kubelet::server::run(state.join("tls.pem"), kubelet_port).boxed(),
         csi::run(client.clone(), state.join("volumes")).boxed(),
+        mig_manager::run(client.clone()).boxed(),
         keys::run(state.join("keys"), keys_port).boxed(),
     ];
     try_join_all(tasks).await?;
