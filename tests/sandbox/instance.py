@@ -33,6 +33,7 @@ WAIT_SECONDS = {
     "RESLICE_DEADLINE": 60,
     "CONFIG_LAG": 2,
     "IDLE_NODE": 30,
+    "SNAPSHOT_RETRY": 2,
 }
 # What `reset` removes, users before what they use. None stands for every namespace.
 DISPOSABLE = [
@@ -146,7 +147,8 @@ class Sandbox:
                 node.setdefault("spec", {}).setdefault("providerID", f"aws:///{zone}/{instance}")
         for item in objects:
             self._identify_owners(item["metadata"])
-            self.kube.create(item)
+            item["metadata"].pop("resourceVersion", None)  # as `kubectl get -o yaml` leaves it
+            (self.kube.apply if item["kind"] == "Namespace" else self.kube.create)(item)
         # The stand-in kubelet leaves alone a node that is steered or brings its own conditions.
         awaited = {
             node["metadata"]["name"]
