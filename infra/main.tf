@@ -5,7 +5,10 @@ locals {
   catalog_file = coalesce(var.catalog_file, "${path.module}/../shared/core/catalog.yaml")
   skus         = { for sku in yamldecode(file(local.catalog_file)).skus : sku.name => sku }
 
-  settings = merge(module.people.settings, module.cluster_setup.settings, {
+  # IDs in var.settings, such as those of another account's role, are trusted as well.
+  trusted = { for name, ids in module.people.settings : name => join(",", compact([ids, lookup(var.settings, name, "")])) }
+
+  settings = merge(local.trusted, module.cluster_setup.settings, {
     GPUSLICE_EKS_CLUSTER  = local.cluster.name
     GPUSLICE_EKS_ENDPOINT = local.cluster.endpoint
     GPUSLICE_EKS_CA       = local.cluster.ca
@@ -34,30 +37,6 @@ module "control_plane" {
     subnet_ids         = local.api_is_open ? [] : flatten(values(local.subnets.private))
     security_group_ids = [local.cluster_security_group_id]
   }
-}
-
-import {
-  for_each = setintersection(var.import_existing, ["reservations", "disks", "gpu-availability"])
-  to       = module.control_plane.aws_dynamodb_table.this[each.key]
-  id       = "${var.prefix}-${each.key}"
-}
-
-data "aws_sqs_queue" "existing" {
-  for_each = setintersection(var.import_existing, ["reservation-queue", "reservation-dlq"])
-
-  name = "${var.prefix}-${each.key}"
-}
-
-import {
-  for_each = setintersection(var.import_existing, ["reservation-queue"])
-  to       = module.control_plane.aws_sqs_queue.this[each.key]
-  id       = data.aws_sqs_queue.existing[each.key].url
-}
-
-import {
-  for_each = setintersection(var.import_existing, ["reservation-dlq"])
-  to       = module.control_plane.aws_sqs_queue.dead_letters[each.key]
-  id       = data.aws_sqs_queue.existing[each.key].url
 }
 
 module "people" {

@@ -1,3 +1,7 @@
+locals {
+  overruled = [for name, value in var.settings : name if !can(local.trusted[name]) && module.control_plane.settings[name] != value]
+}
+
 output "environment" {
   description = "Shell lines that point the gpuslice command at this deployment."
   value = join("", [
@@ -9,8 +13,8 @@ output "environment" {
   ])
 
   precondition {
-    condition     = alltrue([for name, value in var.settings : module.control_plane.settings[name] == value])
-    error_message = "settings names a variable that is set from other variables. Use those: see docs/deploy.md."
+    condition     = length(local.overruled) == 0
+    error_message = "Remove ${join(" and ", local.overruled)} from settings: other variables decide that. See docs/deploy.md."
   }
 }
 
