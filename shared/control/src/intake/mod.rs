@@ -6,6 +6,8 @@
 mod edit;
 mod reserve;
 
+use std::time::Duration;
+
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::reservation::Topic;
 use gpuslice_platform::ports::{Delivery, Fault, Result};
@@ -16,6 +18,8 @@ use tracing::Instrument;
 use crate::commit::status_event;
 use crate::wake::Subject;
 use crate::{Service, disks};
+
+const CONFLICT_PAUSES_MS: [u64; 3] = [10, 40, 160];
 
 /// The two ways in which a message can fail.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +42,15 @@ pub async fn record(service: &Service, delivery: &Delivery) -> Result<Vec<Subjec
     };
     let span =
         tracing::info_span!("message", message_id = delivery.id, reservation_id = message.target());
+    // A write can collide with a transaction, which is over long before SQS would deliver again.
+    for millis in CONFLICT_PAUSES_MS {
+        match dispatch(service, &message, delivery).instrument(span.clone()).await {
+            Err(Fault::Conflict(_)) => {
+                service.outside.clock.pause(Duration::from_millis(millis)).await
+            }
+            recorded => return recorded,
+        }
+    }
     dispatch(service, &message, delivery).instrument(span).await
 }
 

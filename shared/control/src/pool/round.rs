@@ -163,6 +163,7 @@ impl<'a> Pass<'a> {
             );
             let waiting: Vec<_> = ledger.queue().iter().flat_map(|unit| ids_of(unit)).collect();
             waiting.iter().for_each(|id| ledger.end(id, ending.clone()));
+            ledger.agenda.review_at = None;
             return true;
         };
         if self.survey.is_none() && looked.inventory.is_none() {

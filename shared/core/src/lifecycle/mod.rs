@@ -18,7 +18,9 @@ use crate::reservation::{Ending, Notice, Outcome, Reservation, State, Topic};
 use crate::time::Timestamp;
 
 /// Clients look for an answer every three seconds.
-const NOTICE_LIFE: Duration = Duration::from_secs(7);
+const ANSWER_LIFE: Duration = Duration::from_secs(7);
+/// No client waits for a warning: its user has to come across it.
+const WARNING_LIFE: Duration = Duration::from_secs(600);
 
 /// How long each kind of wait may last.
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +79,8 @@ impl Reservation {
 
     fn notify(&mut self, topic: Topic, text: String, now: Timestamp) {
         self.withdraw(topic);
-        self.notices.push(Notice { topic, text, until: now + NOTICE_LIFE });
+        let life = if topic == Topic::Other { WARNING_LIFE } else { ANSWER_LIFE };
+        self.notices.push(Notice { topic, text, until: now + life });
     }
 
     fn withdraw(&mut self, topic: Topic) {

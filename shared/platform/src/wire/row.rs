@@ -168,7 +168,16 @@ impl Rows<'_> {
             _ => row.extend(state.ending().into_iter().flat_map(ended)),
         }
         for notice in &reservation.notices {
-            row.insert(notice_attribute(notice.topic).into(), text(&notice.text));
+            // A warning of the end, or of trouble, comes first.
+            let shown = row.entry(notice_attribute(notice.topic)).or_insert(Value::Null);
+            let told = text(&notice.text);
+            *shown = [&*shown, &told]
+                .map(Value::as_str)
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(" ")
+                .into();
         }
         without_nulls(row)
     }
