@@ -11,7 +11,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 const VARIABLE_PREFIX: &str = "GPUSLICE_";
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_MIB: u64 = 4;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
@@ -175,15 +175,20 @@ impl Settings {
 
 /// Reads a file that a person wrote: UTF-8, or whatever its byte order mark says.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    read_text_within(path, MAX_FILE_MIB)
+}
+
+pub fn read_text_within(path: &Path, limit_mib: u64) -> anyhow::Result<String> {
     use std::io::Read;
+    let limit = limit_mib << 20;
     let read = || {
-        let file = std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1);
+        let file = std::fs::File::open(path)?.take(limit + 1);
         let mut text = String::new();
         encoding_rs_io::DecodeReaderBytesBuilder::new()
             .strip_bom(true)
             .build(file)
             .read_to_string(&mut text)?;
-        anyhow::ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is over the limit of 4 MiB");
+        anyhow::ensure!(text.len() as u64 <= limit, "it is over the limit of {limit_mib} MiB");
         Ok(text)
     };
     read().with_context(|| format!("cannot read {}", path.display()))

@@ -166,7 +166,9 @@ impl<'a> Pass<'a> {
             ledger.agenda.review_at = None;
             return true;
         };
-        if self.survey.is_none() && looked.inventory.is_none() {
+        // What made the review due may have happened after the survey.
+        let needs_fresh = self.survey.is_none() || is_due && !ledger.queue().is_empty();
+        if needs_fresh && looked.inventory.is_none() {
             looked.inventory = self.inventory().await;
         }
         let Some(inventory) = looked.inventory.as_ref().or(self.survey) else { return false };
