@@ -107,6 +107,16 @@ class Deployment:
             sys.exit(f"{variable} names {file}, which is not there.")
         return file
 
+    def check_settings(self) -> None:
+        """No function would start with a bad setting, catalog or overlay."""
+        files = {"GPUSLICE_CATALOG": self.catalog, "GPUSLICE_POD_OVERLAY": self.pod_overlay}
+        settings = {**files, **self.variables["settings"]}
+        given = {name: str(value) for name, value in settings.items() if value is not None}
+        if given:
+            run("make", "--no-print-directory", "build", "PROFILE=dev")
+            check = [str(TARGET_DIR / "debug/gpuslice"), "settings", "check"]
+            subprocess.run(check, check=True, env={"GPUSLICE_IMAGE": "not-pushed-yet", **given})
+
     def open(self) -> None:
         """Points every later `tofu` command at this deployment."""
         use("awscli")
@@ -138,26 +148,22 @@ def check(scratch: Path) -> None:
 
 
 def package(deployment: Deployment | None, scratch: Path) -> None:
-    catalog = ROOT / "shared/core/catalog.yaml"
-    pod_overlay = scratch / "pod-overlay.yaml"
+    # Under plain names, since --include splits at colons and commas.
+    catalog, pod_overlay = scratch / "catalog.yaml", scratch / "pod-overlay.yaml"
+    shutil.copyfile(ROOT / "shared/core/catalog.yaml", catalog)
     pod_overlay.write_text("{}\n")
-    if deployment and deployment.catalog:
-        catalog = deployment.catalog
-        # No function would start with a bad one.
-        run("make", "--no-print-directory", "build", "PROFILE=dev")
-        run(TARGET_DIR / "debug/gpuslice", "catalog", "check", catalog)
-    if deployment and deployment.pod_overlay:
-        pod_overlay = deployment.pod_overlay
-    # Copies with plain names, since --include splits at colons and commas.
-    shipped = Path(tempfile.mkdtemp(dir=scratch))
-    files = {"catalog.yaml": catalog, "pod-overlay.yaml": pod_overlay}
+    if deployment:
+        deployment.check_settings()
+        for own, shipped in [(deployment.catalog, catalog), (deployment.pod_overlay, pod_overlay)]:
+            if own:
+                shutil.copyfile(own, shipped)
     use("cargo-lambda")
     run(
         *["cargo", "lambda", "build", "--release", "--x86-64", "--output-format=zip"],
         "--disable-optimizations",  # Cargo.toml has the profile.
         *["--workspace", *(f"--bin={function}" for function in FUNCTIONS)],
         f"--lambda-dir={PACKAGE_DIR}",
-        *(f"--include={name}:{shutil.copy(file, shipped / name)}" for name, file in files.items()),
+        *(f"--include={file.name}:{file}" for file in (catalog, pod_overlay)),
     )
     print(f"The zips are in {PACKAGE_DIR}", flush=True)
 

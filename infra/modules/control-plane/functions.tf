@@ -2,6 +2,7 @@ locals {
   settings = merge(var.settings, {
     GPUSLICE_PREFIX               = var.prefix
     GPUSLICE_GROUP_PREFIX         = var.group_prefix
+    GPUSLICE_EVENT_BUS            = "default" # Auto Scaling sends its events to no other.
     GPUSLICE_QUEUE_BASE_URL       = trimsuffix(aws_sqs_queue.this["internal-queue"].url, "/${var.prefix}-internal-queue")
     GPUSLICE_DISK_CONTENTS_BUCKET = aws_s3_bucket.disk_contents.bucket
   })

@@ -7,6 +7,10 @@ locals {
         comparison  = "LessThanThreshold"
         missing     = "breaching"
       }
+      failed-snapshots = {
+        description = "A disk's snapshot failed. Its volume is kept and the snapshot is retried, but its user cannot start with it."
+        metric      = { namespace = "gpuslice", name = "SnapshotsFailed", stat = "Sum", dimensions = { Prefix = var.prefix } }
+      }
       stuck-nodes = {
         description = "A node is stuck between two MIG layouts. `gpuslice fleet` says which, and why."
         metric      = { namespace = "gpuslice", name = "StuckNodes", stat = "Maximum", dimensions = { Prefix = var.prefix } }

@@ -4,16 +4,20 @@ locals {
   all_tables = keys(local.tables)
   all_queues = keys(local.queue_arns)
 
+  see_groups = ["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeScalingActivities"]
+
   grants = {
     availability-updater = {
       read  = ["ledger", "gpu-availability"]
       write = ["gpu-availability"]
+      see   = ["autoscaling:DescribeAutoScalingGroups"]
     }
     reservation-processor = {
       read    = local.all_tables
       write   = ["ledger", "reservations", "disks"]
       send    = ["internal-queue", "reconciler-queue"]
       publish = true
+      see     = local.see_groups
       scale   = ["autoscaling:SetDesiredCapacity"]
       files   = ["s3:PutObject"]
     }
@@ -23,12 +27,13 @@ locals {
       send    = ["internal-queue", "reconciler-queue"]
       peek    = ["reservation-dlq"]
       publish = true
+      see     = local.see_groups
       scale   = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
       files   = ["s3:PutObject"]
     }
     mig-reconciler = {
-      read    = ["ledger", "gpu-availability"]
-      write   = ["ledger"]
+      read    = ["ledger"]
+      write   = ["ledger", "reservations"] # Any commit of a ledger brings its rows up to date.
       send    = ["internal-queue", "reconciler-queue"]
       publish = true
     }
@@ -45,7 +50,9 @@ locals {
       inspect = local.all_queues
       peek    = local.dead_letter_queues
       publish = true
-      files   = ["s3:GetObject"]
+      # `gpuslice doctor` and `adopt` look at our triggers, and at gpu-dev's.
+      see   = concat(local.see_groups, ["lambda:ListEventSourceMappings", "events:ListRules", "events:ListTargetsByRule"])
+      files = ["s3:GetObject"]
     }
   }
 
@@ -87,20 +94,14 @@ locals {
         Resource  = [format(local.arn, "events", "event-bus/default")]
         Condition = { "ForAllValues:StringEquals" = { "events:source" = ["gpuslice"] } }
       }
-      # Auto Scaling cannot limit these two to some groups.
-      DescribeGroups = {
-        Action   = who == "user" ? [] : ["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeScalingActivities"]
+      ListAccountWide = {
+        Action   = try(grant.see, [])
         Resource = ["*"]
       }
       ScaleOptedInGroups = {
         Action    = try(grant.scale, [])
         Resource  = [format(local.arn, "autoscaling", "autoScalingGroup:*:autoScalingGroupName/${var.group_prefix}-*")]
         Condition = { StringEquals = { "aws:ResourceTag/gpuslice/scaling" = "on-demand" } }
-      }
-      # `gpuslice doctor` and `adopt` look at our triggers, and at gpu-dev's.
-      ListTriggers = {
-        Action   = who == "operator" ? ["lambda:ListEventSourceMappings", "events:ListRules", "events:ListTargetsByRule"] : []
-        Resource = ["*"]
       }
       InspectFunctions = {
         Action   = who == "operator" ? ["lambda:GetFunctionConfiguration", "lambda:ListFunctionUrlConfigs"] : []
