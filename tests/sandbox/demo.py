@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from . import Json, SandboxError, fleet, stock_client
@@ -11,10 +12,17 @@ from .instance import NAMESPACE, Sandbox
 from .processes import wait_for
 
 RESERVE = "reserve --no-interactive --no-persist --hours {} --gpu-type {} --gpus {}"
+READING_SECONDS = 2
 
 
 def say(text: str, style: str = "1;36") -> None:
     print(f"\033[{style}m{text}\033[0m" if sys.stdout.isatty() else text, flush=True)
+
+
+def announce(step: str) -> None:
+    if sys.stdout.isatty():
+        time.sleep(READING_SECONDS)
+    say(f"\n{step}")
 
 
 class Walkthrough:
@@ -51,32 +59,33 @@ class Walkthrough:
         self.gpu_dev("alice", "avail")
 
     def run(self) -> None:
-        say("\n1. What is free? Two whole H100 nodes, one cut into MIG slices, T4s and CPUs.")
+        announce("1. What is free? Two whole H100 nodes, one cut into MIG slices, T4s and CPUs.")
         self.show_availability(whole=16, slices=16)
 
-        say("\n2. Alice needs little, and takes a 10 GB slice of an H100.")
+        announce("2. Alice needs little, and takes a 10 GB slice of an H100.")
         self.gpu_dev("alice", RESERVE.format(2, "h100-mig-1g", 1))
         self.expect("alice", "active")
 
-        say("\n3. Bob and Carol take a whole node each.")
+        announce("3. Bob and Carol take a whole node each.")
         self.gpu_dev("bob", RESERVE.format(4, "h100", 8))
         bobs = self.expect("bob", "active")
         self.gpu_dev("carol", RESERVE.format(8, "h100", 8))
         self.expect("carol", "active")
 
-        say("\n4. No whole H100 is left, so Dave waits, and is told for how long.")
+        announce("4. No whole H100 is left, so Dave waits, and is told for how long.")
         self.gpu_dev("dave", RESERVE.format(1, "h100", 4), in_background=True)
         print(self.expect("dave", "queued")["current_detailed_status"], flush=True)
         self.gpu_dev("dave", "list --user all")
+        say('\n(The client labels every queued row "Spot pending".)', "2")
 
-        say("\n5. Bob finishes early, and Dave starts at once.")
+        announce("5. Bob finishes early, and Dave starts at once.")
         self.gpu_dev("bob", f"cancel {bobs['reservation_id'][:8]}")
         self.expect("bob", "cancelled")
         daves = self.expect("dave", "active")
         self.gpu_dev("dave", f"show {daves['reservation_id'][:8]}")
         self.show_availability(whole=4, slices=15)
 
-        say("\n6. Each box is a pod that the real scheduler has placed.")
+        announce("6. Each box is a pod that the real scheduler has placed.")
         command = f"kubectl get pods --namespace {NAMESPACE} --output wide"
         say(f"admin$ {command}", "1")
         subprocess.run(f". ./env && {command}", shell=True, cwd=self.sandbox.directory, check=True)
@@ -94,4 +103,4 @@ def run(profile: str) -> None:
     finally:
         sandbox.down()
     shutil.rmtree(directory)
-    say("\nDone. To try it yourself: make up, then .sandbox/bin/gpu-dev avail")
+    announce("Done. To try it yourself: make up, then .sandbox/bin/gpu-dev avail")
