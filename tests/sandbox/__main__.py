@@ -22,7 +22,7 @@ def up(sandbox: Sandbox, args: argparse.Namespace) -> None:
     if unclear := [setting for setting in args.settings if "=" not in setting]:
         raise SandboxError(f"write the setting {unclear[0]!r} as NAME=value")
     sandbox.up(objects, dict(setting.split("=", 1) for setting in args.settings), args.profile)
-    where = os.path.relpath(sandbox.directory)
+    where = args.directory
     print(f"The sandbox is up, and logs to {where}/logs. Try: {where}/bin/gpu-dev avail")
 
 
