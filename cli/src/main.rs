@@ -1,18 +1,37 @@
 //! `gpuslice`, the operator's command.
 
+mod adopt;
+mod cancel;
 mod catalog;
+mod connect;
+mod disk;
+mod doctor;
+mod fleet;
 mod layout;
+mod maintenance;
 mod output;
+mod queue;
+mod requests;
+mod reserve;
+mod row;
+mod settings;
+mod usage;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::connect::connect;
 use crate::output::Output;
 
 /// Operate a gpuslice deployment
 #[derive(Parser)]
-#[command(version)]
+#[command(
+    version,
+    after_help = "The deployment is the one that AWS_REGION and the GPUSLICE_* variables name; \
+        `make deploy-env` prints them.\n\
+        Exit codes: 0 done, 1 failed or found a problem, 2 bad arguments."
+)]
 struct Cli {
     /// Print one JSON value in place of tables
     #[arg(long, global = true)]
@@ -23,12 +42,34 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Map the nodes and devices: who holds each, and why any is withheld
+    Fleet(fleet::Args),
+    /// List who waits, why, and until when
+    Queue(queue::Args),
+    /// Reserve any SKU of the catalog, and wait for the box
+    Reserve(reserve::Args),
+    /// End a reservation
+    Cancel(cancel::Args),
+    /// List, close or reopen the SKUs that take no new requests
+    Maintenance(maintenance::Args),
+    /// Add up GPU hours by user and SKU
+    Usage(usage::Args),
+    /// Check the deployment, and say how to mend what is wrong
+    Doctor,
+    /// Take over gpu-dev's reservations and disks (a dry run by default)
+    Adopt(adopt::Args),
+    /// Work with users' persistent disks
+    #[command(subcommand)]
+    Disk(disk::Command),
     /// Work with the catalog of SKUs
     #[command(subcommand)]
     Catalog(catalog::Command),
     /// Declare how nodes are sliced
     #[command(subcommand)]
     Layout(layout::Command),
+    /// Work with the functions' settings
+    #[command(subcommand)]
+    Settings(settings::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -47,8 +88,18 @@ async fn main() -> ExitCode {
 
 async fn run(command: Command, output: Output) -> anyhow::Result<()> {
     match command {
+        Command::Fleet(args) => fleet::run(args, &connect().await?, output).await,
+        Command::Queue(args) => queue::run(args, &connect().await?, output).await,
+        Command::Reserve(args) => reserve::run(args, &connect().await?, output).await,
+        Command::Cancel(args) => cancel::run(args, &connect().await?, output).await,
+        Command::Maintenance(args) => maintenance::run(args, &connect().await?, output).await,
+        Command::Usage(args) => usage::run(args, &connect().await?, output).await,
+        Command::Doctor => doctor::run(output).await,
+        Command::Adopt(args) => adopt::run(args, output).await,
+        Command::Disk(command) => disk::run(command, &connect().await?, output).await,
         Command::Catalog(command) => catalog::run(command, output),
         Command::Layout(command) => layout::run(command, output).await,
+        Command::Settings(command) => settings::run(command, output),
         Command::Completions { shell } => {
             // The generator panics on a closed pipe.
             let mut script = Vec::new();

@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::Duration;
 
 pub use comfy_table::Color;
 use comfy_table::{Attribute, Cell, CellAlignment, ContentArrangement, Table, presets};
-use serde::Serialize;
+use gpuslice_core::time::{MINUTE, Timestamp, spoken};
+use serde::{Serialize, Serializer};
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -20,6 +22,31 @@ impl Output {
         describe: impl FnOnce(&T) -> String,
     ) -> io::Result<()> {
         print(&if self.json { serde_json::to_string_pretty(data)? } else { describe(data) })
+    }
+}
+
+/// In JSON, an RFC 3339 time in UTC.
+#[derive(Clone, Copy)]
+pub struct Moment(pub Timestamp);
+
+impl Serialize for Moment {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.format("%Y-%m-%dT%H:%M:%SZ").serialize(serializer)
+    }
+}
+
+/// To the minute, unless it is shorter.
+pub fn span(span: Duration) -> String {
+    spoken(if span < MINUTE { span } else { Duration::from_mins(span.as_secs() / 60) })
+}
+
+/// The first few, and how many more there are.
+pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
+    let mut items = items.into_iter();
+    let first: Vec<_> = items.by_ref().take(5).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
     }
 }
 
@@ -52,7 +79,9 @@ pub fn plain(text: &str) -> String {
 pub fn table(header: &[&str]) -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
-    table.set_header(header.iter().map(|title| Cell::new(title).add_attribute(Attribute::Bold)));
+    if !header.is_empty() {
+        table.set_header(header.iter().map(|name| Cell::new(name).add_attribute(Attribute::Bold)));
+    }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table
 }

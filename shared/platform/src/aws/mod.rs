@@ -2,6 +2,8 @@
 
 mod events;
 mod groups;
+pub mod history;
+pub mod predecessor;
 mod queues;
 pub(crate) mod signing;
 pub mod tables;

@@ -1,5 +1,6 @@
-//! Presigned URLs, for the two calls that do not justify an SDK client: EKS's token and one S3 put.
+//! Signed requests, for the few calls that do not justify an SDK client.
 
+use std::iter::empty;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
@@ -12,6 +13,7 @@ use aws_sigv4::http_request::{
 use aws_sigv4::sign::v4::SigningParams;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use http::HeaderMap;
 use reqwest::Url;
 
 use super::Aws;
@@ -32,7 +34,7 @@ impl Aws {
         Ok(format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(url)))
     }
 
-    fn region(&self) -> anyhow::Result<&str> {
+    pub(super) fn region(&self) -> anyhow::Result<&str> {
         Ok(self.config.region().context("no AWS region is set; set AWS_REGION")?.as_ref())
     }
 
@@ -45,24 +47,43 @@ impl Aws {
         body: SignableBody<'_>,
         now: SystemTime,
     ) -> anyhow::Result<String> {
-        let provider = self.config.credentials_provider().context("no AWS credentials are set")?;
-        let identity = provider.provide_credentials().await?.into();
         let mut settings = SigningSettings::default();
         settings.signature_location = SignatureLocation::QueryParams;
         settings.expires_in = Some(Duration::from_secs(60));
         settings.percent_encoding_mode = PercentEncodingMode::Single;
         settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
+        let signable = SignableRequest::new(method, url.as_str(), headers.iter().copied(), body)?;
+        Ok(self.sign(service, &url, signable, settings, now).await?.uri().to_string())
+    }
+
+    /// The headers that authorise a GET of this URL.
+    pub(super) async fn sign_get(&self, service: &str, url: &Url) -> anyhow::Result<HeaderMap> {
+        let signable =
+            SignableRequest::new("GET", url.as_str(), empty(), SignableBody::Bytes(&[]))?;
+        let signed = self.sign(service, url, signable, Default::default(), SystemTime::now());
+        Ok(signed.await?.into_parts().0.headers)
+    }
+
+    async fn sign(
+        &self,
+        service: &str,
+        url: &Url,
+        signable: SignableRequest<'_>,
+        settings: SigningSettings,
+        now: SystemTime,
+    ) -> anyhow::Result<http::Request<()>> {
+        let provider = self.config.credentials_provider().context("no AWS credentials are set")?;
+        let identity = provider.provide_credentials().await?.into();
         let params = SigningParams::builder()
             .identity(&identity)
             .region(self.region()?)
             .name(service)
             .time(now)
             .settings(settings);
-        let signable = SignableRequest::new(method, url.as_str(), headers.iter().copied(), body)?;
         let (signature, _) = sign(signable, &params.build()?.into())?.into_parts();
         let mut request = http::Request::builder().uri(url.as_str()).body(())?;
         signature.apply_to_request_http1x(&mut request);
-        Ok(request.uri().to_string())
+        Ok(request)
     }
 }
 

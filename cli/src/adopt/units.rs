@@ -1,0 +1,97 @@
+//! Gathers cases into what is adopted together: one reservation, or a multinode group.
+//!
+//! gpu-dev starts, extends and ends a group's boxes one by one, and we do so all at once. So a
+//! group is brought to one state first, in a way that takes no box and no time from its user.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpuslice_core::reservation::{Ending, Reservation, State};
+use gpuslice_platform::wire::reserve::MAX_GROUP_NODES;
+
+use super::judge::{Case, Fate, Judge, activate, membership};
+use crate::row::Attributes;
+
+pub type Unit<'a> = Vec<Case<'a>>;
+
+/// Those with a box come first, then the rest; each in order of arrival.
+pub fn gather<'a>(judge: Judge<'a>) -> Vec<Unit<'a>> {
+    let (mut units, mut groups) = (Vec::<Unit<'a>>::new(), BTreeMap::new());
+    for row in &judge.estate.live {
+        let group = membership(row).map(|group| (group.id, row.text("user_id")));
+        let index = group.map_or(units.len(), |group| *groups.entry(group).or_insert(units.len()));
+        units.resize_with(units.len().max(index + 1), Vec::new);
+        units[index].push(judge.case(row));
+    }
+    units.iter_mut().for_each(|unit| align(judge, unit));
+    units.sort_by_key(|unit| !unit.iter().any(Case::keeps_pod));
+
+    let mut short_ids = BTreeSet::new();
+    for unit in &mut units {
+        let mut kept = unit.iter().filter_map(Case::reservation);
+        if !kept.all(|member| short_ids.insert(member.id().short().to_owned())) {
+            leave(
+                unit,
+                "its ID starts as another live one's does; run this again when that has ended",
+            );
+        }
+    }
+    units
+}
+
+pub fn leave(unit: &mut Unit<'_>, why: &str) {
+    for case in unit.iter_mut().filter(|case| !matches!(case.fate, Fate::Leave(_))) {
+        (case.fate, case.volume) = (Fate::Leave(why.into()), None);
+    }
+}
+
+fn align<'a>(judge: Judge<'a>, unit: &mut Unit<'a>) {
+    if unit.iter().any(|case| matches!(case.fate, Fate::Leave(_))) {
+        return leave(unit, "it is adopted together with the rest of its group");
+    }
+    let expiry = |member: &Reservation| match &member.state {
+        State::Active(running) => Some(running.expires),
+        _ => None,
+    };
+    let latest = unit.iter().filter_map(Case::reservation).filter_map(expiry).max();
+    let boxes = unit.iter().filter(|case| case.keeps_pod()).count();
+    for case in unit.iter_mut() {
+        let Fate::Keep { reservation, .. } = &mut case.fate else { continue };
+        match (latest, reservation.inherited_pod.is_some()) {
+            (Some(expires), true) => activate(reservation, judge.now, expires),
+            (Some(_), false) => {
+                let why = "The rest of its group started without it.";
+                case.fate = Fate::End(Ending::failed(why, judge.now));
+            }
+            (None, true) if boxes < reservation.request.ask.nodes as usize => {
+                (case.fate, case.volume) = (judge.waiting(case.row), None);
+            }
+            (None, _) => {}
+        }
+    }
+    agree(unit);
+}
+
+/// The ledger fails a member that differs from its group, so boxes that differ go on by themselves.
+fn agree(unit: &mut Unit<'_>) {
+    let mut boxes: Vec<_> = (unit.iter_mut())
+        .filter_map(|case| match &mut case.fate {
+            Fate::Keep { reservation, .. } if reservation.inherited_pod.is_some() => {
+                Some(&mut reservation.request)
+            }
+            _ => None,
+        })
+        .collect();
+    let Some(ask) = boxes.first().map(|first| first.ask.clone()) else { return };
+    let ranks: BTreeSet<_> =
+        boxes.iter().map(|it| it.group.as_ref().map(|group| group.rank)).collect();
+    let is_group = ranks.len() == boxes.len()
+        && boxes.len() <= MAX_GROUP_NODES as usize
+        && boxes.iter().all(|it| (&it.ask.sku, it.ask.count) == (&ask.sku, ask.count));
+    for request in &mut boxes {
+        if is_group {
+            request.ask = ask.clone();
+        } else {
+            (request.group, request.ask.nodes) = (None, 1);
+        }
+    }
+}

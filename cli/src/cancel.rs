@@ -1,0 +1,79 @@
+//! `gpuslice cancel`: sends what the stock client would, and then checks that it took effect.
+
+use anyhow::{Result, bail, ensure};
+use gpuslice_core::id::ReservationId;
+use gpuslice_platform::item;
+use gpuslice_platform::store::directory;
+use gpuslice_platform::wire::message::is_word;
+use gpuslice_platform::wire::row::is_ours;
+
+use crate::connect::Deployment;
+use crate::output::Output;
+use crate::requests::{ANSWER_DEADLINE, CLIENT_VERSION, Watch, read_row, send, show};
+use crate::row::Attributes;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A reservation's ID, or the start of it. Its multinode group ends with it
+    id: String,
+    /// Its owner, if that is not you
+    #[arg(long)]
+    user: Option<String>,
+}
+
+pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<()> {
+    let user = args.user.as_ref().unwrap_or(&deployment.caller);
+    let id = resolve(deployment, user, &args.id.trim().to_ascii_lowercase()).await?;
+    let mut row = read_row(deployment, &id).await?;
+    if let Some(owner) = row.text("user_id").filter(|owner| owner != user) {
+        bail!("{id} belongs to {owner}. To cancel it all the same, add: --user {owner}");
+    }
+    if !row.has_ended() {
+        ensure!(row.is_empty() || is_ours(&row), "{id} is still gpu-dev's; run `gpuslice adopt`");
+        let message = item! {
+            "type": "cancellation",
+            "reservation_id": id,
+            "user_id": user,
+            "version": CLIENT_VERSION,
+        };
+        send(deployment, message).await?;
+        ensure!(
+            !row.is_empty(),
+            "there is no reservation {id}. If its request is still in the queue, it will not start"
+        );
+    }
+    let ids = [id];
+    let mut watch = Watch::new(deployment, &ids);
+    while !row.has_ended() {
+        ensure!(
+            watch.waited() < ANSWER_DEADLINE,
+            "the cancel was sent, but {} is still {}. Only a role in GPUSLICE_DELEGATES may act \
+             for someone else; if yours is one, run `gpuslice doctor`",
+            ids[0],
+            row.status()
+        );
+        row = watch.next().await?.remove(0);
+    }
+    show(&[row], output)
+}
+
+async fn resolve(deployment: &Deployment, user: &str, typed: &str) -> Result<ReservationId> {
+    ensure!(is_word(typed, 63, "-"), "'{typed}' is not a reservation ID, or the start of one");
+    if uuid::Uuid::try_parse(typed).is_ok() {
+        return Ok(typed.parse()?);
+    }
+    let tables = &*deployment.outside.tables;
+    let mut matches = directory::live(tables, user, typed).await?;
+    if let (true, Ok(start)) = (matches.is_empty(), typed.parse()) {
+        let holder = directory::name_holder(tables, &start).await?;
+        matches.extend(holder.filter(|holder| holder.id.as_str().starts_with(typed)));
+    }
+    match matches.as_slice() {
+        [only] => Ok(only.id.clone()),
+        [] => bail!("{user} has no live reservation whose ID starts with {typed}"),
+        several => {
+            let ids: Vec<_> = several.iter().map(|listing| listing.id.short()).collect();
+            bail!("{typed} starts several IDs: {}. Give more of it", ids.join(", "))
+        }
+    }
+}

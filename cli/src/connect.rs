@@ -1,0 +1,88 @@
+//! Signs in to the deployment that the environment names.
+
+use std::ops::Deref;
+
+use anyhow::{Context, Result};
+use gpuslice_control::Service;
+use gpuslice_core::catalog::{Machine, Sku, nearest};
+use gpuslice_core::ledger::Ledger;
+use gpuslice_platform::aws::Aws;
+use gpuslice_platform::ports::Outside;
+use gpuslice_platform::settings::Settings;
+use gpuslice_platform::store::inbox;
+use gpuslice_platform::wire::excerpt;
+
+pub struct Deployment {
+    service: Service,
+    pub aws: Aws,
+    /// The IAM user or role session, which is the name that the stock client would send.
+    pub caller: String,
+}
+
+/// The cluster is not contacted until it is used.
+pub async fn connect() -> Result<Deployment> {
+    let settings = Settings::from_env()?;
+    let catalog = settings.load_catalog()?;
+    let aws = Aws::load().await;
+    aws.config.region().context(
+        "no AWS region is set. Set AWS_REGION, or load all of a deployment's settings with: \
+         eval \"$(make -s deploy-env VARS=FILE)\"",
+    )?;
+    let identity = aws_sdk_sts::Client::new(&aws.config).get_caller_identity().send().await;
+    let identity = identity.map_err(|error| {
+        let cause = anyhow::Error::from(error);
+        let cause = cause.root_cause().to_string();
+        anyhow::anyhow!(
+            "cannot sign in to AWS ({}). Set AWS_PROFILE or keys, or run `aws sso login`, until \
+             `aws sts get-caller-identity` works",
+            excerpt(cause.lines().next().unwrap_or_default(), 300)
+        )
+    })?;
+    let caller = identity.arn().and_then(|arn| arn.rsplit(['/', ':']).next()).unwrap_or_default();
+    let outside = Outside::on(aws.clone(), &settings);
+    Ok(Deployment {
+        service: Service::new(catalog, settings, outside)?,
+        aws,
+        caller: caller.into(),
+    })
+}
+
+impl Deployment {
+    /// The SKU that someone typed.
+    pub fn sku(&self, typed: &str) -> Result<&Sku> {
+        self.catalog.sku(&typed.to_ascii_lowercase()).with_context(|| {
+            let nearest = nearest(typed, self.catalog.skus().iter().map(|sku| &*sku.name));
+            format!("the catalog has no SKU '{typed}'; the nearest is {nearest}")
+        })
+    }
+
+    /// A copy of each pool's ledger, or of this SKU's alone, with the requests and cancels that its
+    /// next pass will take in.
+    pub async fn ledgers(&self, sku: Option<&str>) -> Result<Vec<(&Machine, Ledger)>> {
+        let machines: Vec<_> = match sku {
+            Some(sku) => vec![&*self.sku(sku)?.machine],
+            None => self.catalog.machines().collect(),
+        };
+        let read = machines.into_iter().map(async |machine| {
+            let mut ledger = self.store.load(&machine.name).await?.ledger.clone();
+            let inbox = inbox::read(&*self.outside.tables, &machine.name).await?;
+            for (_, newcomer) in inbox.newcomers {
+                ledger.admit(newcomer, &self.catalog, self.now());
+            }
+            for (_, edit) in inbox.edits {
+                // An extension that needs a plan to be judged is not shown until it has been.
+                let _ = ledger.edit(&edit, None, self.now());
+            }
+            Ok((machine, ledger))
+        });
+        futures::future::try_join_all(read).await
+    }
+}
+
+impl Deref for Deployment {
+    type Target = Service;
+
+    fn deref(&self) -> &Service {
+        &self.service
+    }
+}

@@ -1,0 +1,185 @@
+//! Lays the ledger's claims and fences over the devices that the cluster advertises.
+
+use std::collections::BTreeMap;
+use std::iter::repeat_n;
+
+use gpuslice_control::Service;
+use gpuslice_core::catalog::{DeviceKind, Machine};
+use gpuslice_core::fleet::{self, Card, Devices, Fleet};
+use gpuslice_core::geometry::Footprint;
+use gpuslice_core::ledger::{Ledger, Retiring};
+use gpuslice_core::plan::{Grant, Placement};
+use gpuslice_core::reservation::{Reservation, State};
+use gpuslice_platform::inventory::Inventory;
+
+use super::{Holder, Node, Pool, Strip, Supply, Unit};
+use crate::maintenance::Closure;
+use crate::output::Moment;
+
+type Claim<'a> = (&'a Reservation, &'a Placement);
+
+pub(super) fn pool(
+    service: &Service,
+    machine: &Machine,
+    ledger: &Ledger,
+    inventory: &Inventory,
+    closures: &[Closure],
+) -> Pool {
+    let fleet = service.fleet(inventory, machine, &|id, node| ledger.is_claimed(id, node));
+    let scene = service.scene(machine, &fleet, service.now());
+    let queue = ledger.queue();
+    let skus = ledger.offers(&scene).into_iter().map(|offer| Supply {
+        waiting: queue.iter().filter(|unit| unit[0].request.ask.sku == offer.sku).count(),
+        maintenance: closures.iter().find(|c| c.sku == offer.sku).map(|c| c.reason.clone()),
+        total: offer.total,
+        free: offer.free,
+        by_reslicing: offer.by_reslicing,
+        max_reservable: offer.max_reservable,
+        sku: offer.sku,
+    });
+
+    let mut claims: BTreeMap<&str, Vec<Claim<'_>>> = BTreeMap::new();
+    for holder in ledger.reservations.values() {
+        if let Some(placement) = holder.state.placement() {
+            claims.entry(&placement.node).or_default().push((holder, placement));
+        }
+    }
+    let mut remarks = remarks(service, ledger, inventory, &fleet, &queue);
+    let mut nodes = Vec::new();
+    for node in &fleet.nodes {
+        let claims = claims.remove(&*node.name).unwrap_or_default();
+        let record = ledger.nodes.get(&node.name);
+        let mut slicing = record.and_then(|record| record.slicing.status());
+        let withheld = match record.and_then(|record| record.retiring) {
+            Some(Retiring::Idle(_)) => Some("it was idle, and is being removed".into()),
+            Some(Retiring::Interrupted(_)) => Some("AWS is taking it back (spot)".into()),
+            None if record.is_some_and(|record| record.slicing.is_changing()) => slicing.take(),
+            None => node.withheld.clone(),
+        };
+        let vacant = if withheld.is_some() { Unit::Withheld } else { Unit::Free };
+        let mut notes: Vec<_> = slicing.into_iter().chain(node.notes.clone()).collect();
+        notes.extend(remarks.remove(&*node.name).unwrap_or_default());
+        nodes.push(Node {
+            name: node.name.clone(),
+            zone: node.zone.clone(),
+            devices: strips(node, machine, &fleet, &claims, vacant),
+            holders: claims.iter().map(holder).collect(),
+            withheld,
+            notes,
+        });
+    }
+    nodes.extend(claims.into_iter().map(|(name, claims)| Node {
+        name: name.into(),
+        withheld: Some("it has left the cluster or this pool".into()),
+        holders: claims.iter().map(holder).collect(),
+        ..Node::default()
+    }));
+    Pool { name: machine.name.clone(), skus: skus.collect(), nodes }
+}
+
+/// By node: other people's pods, and the first waiter that is booked there.
+fn remarks<'a>(
+    service: &Service,
+    ledger: &Ledger,
+    inventory: &'a Inventory,
+    fleet: &Fleet,
+    queue: &[Vec<&'a Reservation>],
+) -> BTreeMap<&'a str, Vec<String>> {
+    let mut remarks: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for Reservation { request, state, .. } in queue.iter().map(|unit| unit[0]) {
+        let State::Queued(waiting) = state else { continue };
+        for node in waiting.promise.iter().flat_map(|promise| &promise.nodes) {
+            let (user, id, ask) = (&request.user, request.id.short(), &request.ask);
+            let next = || vec![format!("booked next: {user} {id}, {} x {}", ask.count, ask.sku)];
+            remarks.entry(node.as_str()).or_insert_with(next);
+        }
+    }
+    let is_here = |name| fleet.nodes.binary_search_by_key(&name, |node| &node.name).is_ok();
+    for pod in inventory.pods.iter().filter(|pod| is_here(&pod.spec.node_name)) {
+        let (name, node) = (&pod.metadata, &*pod.spec.node_name);
+        let ours = name.reservation(&service.settings.namespace);
+        if ours.as_ref().is_none_or(|id| !ledger.is_claimed(id, node)) {
+            for (resource, count) in pod.devices() {
+                let remark =
+                    format!("pod {}/{} holds {count} x {resource}", name.namespace, name.name);
+                remarks.entry(node).or_default().push(remark);
+            }
+        }
+    }
+    remarks
+}
+
+fn holder((reservation, placement): &Claim<'_>) -> Holder {
+    let (state, until) = match &reservation.state {
+        State::Active(running) => ("active", Some(Moment(running.expires))),
+        State::Preparing(_) => ("starting", None),
+        _ => ("stopping", None),
+    };
+    let request = &reservation.request;
+    Holder {
+        reservation_id: request.id.clone(),
+        user: request.user.clone(),
+        name: request.name.clone(),
+        sku: request.ask.sku.clone(),
+        device: placement.kind.to_string(),
+        count: placement.count,
+        state,
+        until,
+    }
+}
+
+fn strips(
+    node: &fleet::Node,
+    machine: &Machine,
+    fleet: &Fleet,
+    claims: &[Claim<'_>],
+    vacant: Unit,
+) -> Vec<Strip> {
+    let counted = |kind: &DeviceKind, usable: u32, foreign: u32, leaving: u32| {
+        let ours = claims.iter().enumerate().filter(|(_, (_, held))| held.kind == *kind);
+        let ours = ours.map(|(index, (_, held))| (Unit::Held(index), held.count));
+        let taken = ours.chain([(Unit::Foreign, foreign), (Unit::Leaving, leaving)]);
+        let mut units: Vec<_> =
+            taken.flat_map(|(unit, count)| repeat_n(unit, count as usize)).collect();
+        units.resize(units.len().max(usable as usize), vacant);
+        Strip { kind: kind.to_string(), card: None, units }
+    };
+    match &node.devices {
+        Devices::Slots(usable) => {
+            let crowded_out = machine.slots.saturating_sub(*usable);
+            vec![counted(&DeviceKind::Slot, machine.slots, crowded_out, 0)]
+        }
+        Devices::Counted(stock) => stock
+            .iter()
+            .map(|line| counted(&line.kind, line.usable, line.foreign, line.leaving))
+            .collect(),
+        Devices::Listed(cards) => {
+            cards.iter().map(|card| card_strip(card, machine, fleet, claims, vacant)).collect()
+        }
+    }
+}
+
+fn card_strip(
+    card: &Card,
+    machine: &Machine,
+    fleet: &Fleet,
+    claims: &[Claim<'_>],
+    vacant: Unit,
+) -> Strip {
+    let footprint = |(reservation, placement): &Claim<'_>| {
+        let planned = if let Grant::Picked(picks) = &placement.grant { Some(picks) } else { None };
+        let picks = fleet.allocated.get(reservation.id()).or(planned).into_iter().flatten();
+        picks.filter(|pick| pick.card == card.uuid).fold(0, |all, pick| all | pick.footprint)
+    };
+    let offered = card.devices.iter().fold(0, |all, device| all | device.footprint);
+    let layers: Vec<(Unit, Footprint)> = (claims.iter().enumerate())
+        .map(|(index, claim)| (Unit::Held(index), footprint(claim)))
+        .chain([(Unit::Foreign, card.foreign), (Unit::Leaving, card.leaving), (vacant, offered)])
+        .collect();
+    let unit = |slice: u32| {
+        let top = layers.iter().find(|(_, footprint)| footprint >> slice & 1 == 1);
+        top.map_or(Unit::Withheld, |(unit, _)| *unit)
+    };
+    let units = (0..machine.model.map_or(1, |model| model.memory_slices)).map(unit).collect();
+    Strip { kind: "card".into(), card: Some(card.uuid.clone()), units }
+}

@@ -1,0 +1,41 @@
+//! Reads the whole reservations table, ended rows included, for the operator's command.
+
+use std::cell::RefCell;
+
+use aws_sdk_dynamodb::Client;
+use futures::future::try_join_all;
+
+use super::{Aws, passing};
+use crate::ports::{Fault, Item, Result, Table};
+use crate::settings::Settings;
+
+/// A page is 1 MB of whole rows however little is asked of them, so pages are read side by side.
+const SEGMENTS: i32 = 8;
+
+/// Shows `visit` these attributes of each row, in no order. No row is kept.
+pub async fn scan(
+    aws: &Aws,
+    settings: &Settings,
+    attributes: &[&str],
+    visit: impl FnMut(Item),
+) -> Result<()> {
+    let table = settings.name_of(Table::Reservations.suffix());
+    let placeholders: Vec<_> = (0..attributes.len()).map(|index| format!("#n{index}")).collect();
+    let names = placeholders.iter().cloned().zip(attributes.iter().map(|name| name.to_string()));
+    let request = (Client::new(&aws.config).scan().table_name(&table).consistent_read(true))
+        .projection_expression(placeholders.join(","))
+        .set_expression_attribute_names(Some(names.collect()))
+        .total_segments(SEGMENTS);
+    let visit = RefCell::new(visit);
+    let read = async |segment| {
+        let mut rows = request.clone().segment(segment).into_paginator().items().send();
+        while let Some(row) = rows.next().await {
+            let row = row.map_err(|error| passing(&format!("reading the table {table}"), error))?;
+            let row = serde_dynamo::from_item(row)
+                .map_err(|error| Fault::Refused(format!("unreadable row in {table}: {error}")))?;
+            visit.borrow_mut()(row);
+        }
+        Ok(())
+    };
+    try_join_all((0..SEGMENTS).map(read)).await.map(drop)
+}
