@@ -78,7 +78,7 @@ def init_tofu(scratch: Path, *options: str) -> None:
 
 class Deployment:
     def __init__(self, variables_file: Path, scratch: Path) -> None:
-        self.file = variables_file.resolve()
+        self.file = variables_file.expanduser().resolve()
         self.scratch = scratch
         if not self.file.is_file():
             sys.exit(f"There is no variables file {self.file}. Copy one from infra/examples.")
