@@ -133,7 +133,7 @@ impl World {
             return;
         }
         self.news.extend(step.news.map(|news| news.outcome));
-        self.entries.extend(step.publish.map(|(name, _)| (name, self.now)));
+        self.entries.extend(step.publish.into_iter().map(|(name, _)| (name, self.now)));
         match step.patch {
             Some(Patch::Cordon) => (self.sight.is_marked, self.sight.is_cordoned) = (true, true),
             Some(Patch::Release) => (self.sight.is_marked, self.sight.is_cordoned) = (false, false),
@@ -211,7 +211,7 @@ fn layout_that_was_used_before_needs_no_wait_for_the_kubelet() {
 
 #[test]
 fn kubelet_later_than_allowed_for_costs_a_retry_under_a_new_name() {
-    let mut world = World { mount_lag: 2 * MINUTE, ..World::h100(Manager::Works) };
+    let mut world = World { mount_lag: 6 * MINUTE, ..World::h100(Manager::Works) };
 
     world.demand("all-balanced").wait(WAITS.deadline).assert_serves("all-balanced");
 

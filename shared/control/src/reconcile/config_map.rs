@@ -12,9 +12,9 @@ use crate::Service;
 
 /// When each of our entries was written, as JSON.
 const WRITTEN_ANNOTATION: &str = "gpuslice/entries";
-/// A layout that is used again needs no wait for the kubelet. This many stay far below the 1 MiB
+/// A layout that is used again needs no wait for the kubelet. This many stay below the 1 MiB
 /// that a ConfigMap can hold.
-const KEPT_ENTRIES: usize = 200;
+const KEPT_ENTRIES: usize = 240;
 
 #[derive(Default)]
 pub struct ConfigMap {

@@ -73,7 +73,7 @@ pub async fn run(
         steps.extend(look.advance_pool(invocation, snapshot, hops, &mut progress).await?);
     }
 
-    let new: BTreeMap<_, _> = steps.iter().filter_map(|(_, step)| step.publish.clone()).collect();
+    let new: BTreeMap<_, _> = steps.iter().flat_map(|(_, step)| step.publish.clone()).collect();
     if !new.is_empty() {
         let in_use = look.sights.iter().filter_map(|(_, sight)| sight.config.as_deref()).collect();
         progress.note(async { config_map?.publish(invocation, new, &in_use).await }.await);

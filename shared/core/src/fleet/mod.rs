@@ -63,7 +63,7 @@ pub enum Strategy {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Devices {
-    /// A CPU node, divided into this many equal slots.
+    /// A CPU node, divided into this many equal slots. Its `room` says how many of them fit.
     Slots(u32),
     /// The device plugin gives counts, and hides which card a slice is on.
     Counted(Vec<Stock>),

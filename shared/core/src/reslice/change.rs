@@ -218,7 +218,11 @@ impl Change {
             };
             self.give_up(obstacle.into(), situation, step);
         } else if written.is_none() {
-            step.publish = Some((config, self.goal().clone()));
+            // Those of the retries too, or each would reach the kubelet as late as the first did.
+            let names =
+                (serial..serial + MAX_ATTEMPTS).map(|serial| self.goal().config_name(serial));
+            let new = names.filter(|name| !entries.contains_key(name));
+            step.publish = new.map(|name| (name, self.goal().clone())).collect();
         } else if written.is_some_and(|at| now >= not_before.max(*at + waits.config_lag))
             && is_manager_free
             && self.may_relabel(situation)

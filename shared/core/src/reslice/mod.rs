@@ -85,8 +85,8 @@ pub struct Situation<'a> {
 pub struct Step {
     /// To be made only if the node is still as it was seen.
     pub patch: Option<Patch>,
-    /// An entry to add to the ConfigMap.
-    pub publish: Option<(String, NodeLayout)>,
+    /// Entries to add to the ConfigMap.
+    pub publish: Vec<(String, NodeLayout)>,
     pub news: Option<News>,
     pub look_again: Option<Timestamp>,
 }
@@ -210,7 +210,8 @@ impl Slicing {
             Ending::Abandoned => self.resting_until = Some(now + waits.reslice),
             Ending::Failed(reason) => {
                 let earlier = self.setback.as_ref().map_or(0, |setback| setback.in_a_row);
-                self.resting_until = Some(now + waits.deadline * (1 << earlier.min(MAX_DOUBLINGS)));
+                self.resting_until =
+                    Some(now + waits.deadline.saturating_mul(1 << earlier.min(MAX_DOUBLINGS)));
                 self.setback =
                     Some(Setback { origin: change.origin, reason, in_a_row: earlier + 1 });
             }

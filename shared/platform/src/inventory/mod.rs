@@ -77,7 +77,7 @@ impl Inventory {
             let mut gpus = mig::cards(node, machine);
             let mut on_demand = None;
             let (devices, findings) = if machine.gpus_per_node == 0 {
-                (Devices::Slots(usage.slots(machine.slots)), Findings::default())
+                (Devices::Slots(machine.slots), Findings::default())
             } else if let Some(listing) = listing {
                 let tenant =
                     |claim: &dra::ResourceClaim| Tenant::of(&claim.metadata, name, viewpoint);

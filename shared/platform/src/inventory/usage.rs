@@ -90,16 +90,6 @@ impl<'a> Usage<'a> {
             compute(|resource| allocatable(node, machine, resource) - total(&others, resource));
         Self { shareable, room, foreign, leaving }
     }
-
-    /// How many of the node's equal slots still fit beside other pods.
-    pub(super) fn slots(&self, slots: u32) -> u32 {
-        let fitting = |room: u64, shareable: u64| {
-            room.saturating_mul(slots.into()).checked_div(shareable).unwrap_or(0) as u32
-        };
-        fitting(self.room.cpu_millis, self.shareable.cpu_millis)
-            .min(fitting(self.room.memory_mib, self.shareable.memory_mib))
-            .min(self.room.pods)
-    }
 }
 
 /// A bound pod counts while it is pending or terminating too.

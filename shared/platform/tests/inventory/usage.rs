@@ -91,16 +91,17 @@ fn devices_share_what_daemons_and_bystanders_leave_down_to_half() {
 }
 
 #[test]
-fn other_pods_use_up_the_slots_of_a_cpu_node() {
-    let slots = |pod| {
-        let cluster = Cluster::of(node("cpu-x86", &[], &[])).pod(daemon(&[("cpu", "10")]));
-        cluster.pod(pod).node().devices
+fn other_pods_take_room_from_the_slots_of_a_cpu_node_and_never_shrink_them() {
+    let cpus = |pod| {
+        let node =
+            Cluster::of(node("cpu-x86", &[], &[])).pod(daemon(&[("cpu", "10")])).pod(pod).node();
+        assert_eq!((node.devices, node.shareable.cpu_millis), (Devices::Slots(3), 90_000));
+        node.room.cpu_millis
     };
 
-    assert_eq!(slots(ours(CLAIMED, pod(&[("cpu", "30")]))), Devices::Slots(3));
-    assert_eq!(slots(ours(UNCLAIMED, pod(&[("cpu", "30")]))), Devices::Slots(2));
-    assert_eq!(slots(pod(&[("cpu", "31")])), Devices::Slots(1));
-    assert_eq!(slots(pod(&[("memory", "900Gi")])), Devices::Slots(0));
+    assert_eq!(cpus(ours(CLAIMED, pod(&[("cpu", "30")]))), 90_000);
+    assert_eq!(cpus(ours(UNCLAIMED, pod(&[("cpu", "30")]))), 60_000);
+    assert_eq!(cpus(pod(&[("cpu", "100m")])), 89_900);
 }
 
 #[test]

@@ -48,7 +48,7 @@ struct Context {
 #[derive(Clone, Default)]
 struct Memory {
     label: Option<String>,
-    /// The resources of the last layout that was whole and in service.
+    /// The resources of the last layout that was in service.
     good: Option<plugin::Resources>,
     failures: u32,
 }
@@ -84,13 +84,16 @@ pub async fn run(client: Client) -> anyhow::Result<()> {
 
 /// The controller never has two of these under way for one node.
 async fn notice(node: Arc<Node>, context: Arc<Context>) -> kube::Result<Action> {
+    // The controller's copy can lack what the last run wrote.
+    let nodes = Api::<Node>::all(context.client.clone());
+    let node = nodes.get(&node.name_any()).await?;
     let (uid, label) = (node.uid().unwrap_or_default(), node.labels().get(CONFIG_LABEL));
     let known = context.memories.lock().unwrap().get(&uid).cloned();
     // A node that arrives with a state was set up before the sandbox began.
     let is_set_up = known.is_none() && node.labels().contains_key(STATE_LABEL);
     let mut memory = known.unwrap_or_default();
     if let Some(name) = label.filter(|name| !is_set_up && memory.label.as_ref() != Some(name)) {
-        let run = Run { context: &context, nodes: Api::all(context.client.clone()), node: &node };
+        let run = Run { context: &context, nodes, node: &node };
         let outcome = run.apply(name, &mut memory).await?;
         tracing::info!(node = node.name_any(), config = name, ?outcome, "mig-manager ran");
         if outcome.is_err() {
