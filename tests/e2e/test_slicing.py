@@ -206,3 +206,41 @@ def test_a_hung_node_stays_fenced_until_mig_manager_recovers(service):
     service.steer("a", "mig", None)
     service.wait_status(waiter, "active")
     wait_settled(service, "a", WHOLE)
+
+
+def test_a_waiter_leaves_a_change_that_is_overdue(service):
+    settings = {"GPUSLICE_RESLICE_DEADLINE_SECONDS": "900"}
+    service.start(managed("hung", labels=ON_DEMAND, mig="hang"), settings=settings)
+    waiter = service.reserve("h100-mig-1g", 16, until="queued")
+    service.wait("the run", lambda: metadata(service, "hung")["labels"].get(STATE) == "pending")
+
+    service.sandbox.add([managed("sound", labels=ON_DEMAND)])
+
+    service.wait_status(waiter, "active", sweeping=True)
+    assert service.pod(waiter)["spec"]["nodeName"] == "sound"
+
+
+def test_a_full_config_map_loses_only_our_oldest_unused_entries(service):
+    name, namespace = "gpuslice-mig-config", "gpu-operator"
+    theirs = [{"device-filter": "0x233010DE", "devices": "all", "mig-enabled": False}]
+    written = {f"gpuslice-old-{age}": age for age in range(240)}
+    configs = dict.fromkeys([*written, "theirs"], theirs)
+    config_map = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {
+            "name": name,
+            "namespace": namespace,
+            "annotations": {"gpuslice/entries": json.dumps(written)},
+        },
+        "data": {"config.yaml": json.dumps({"version": "v1", "mig-configs": configs})},
+    }
+    service.start(config_map, managed("a"), managed("b", labels={CONFIG: "gpuslice-old-0"}))
+
+    assign(service, "all-balanced", node="a")
+
+    wait_settled(service, "a", BALANCED)
+    text = service.kube.get("ConfigMap", name, namespace)["data"]["config.yaml"]
+    kept = yaml.safe_load(text)["mig-configs"]
+    assert configs.keys() - kept.keys() == {f"gpuslice-old-{age}" for age in (1, 2, 3)}
+    assert kept["theirs"] == theirs and "all-disabled" in kept
