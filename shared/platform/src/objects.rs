@@ -1,9 +1,12 @@
 //! The few fields of pods and nodes that gpuslice reads. Lists of these are its main cost.
+//!
+//! Each type reads JSON and protobuf. The tags are those of `generated.proto` in k8s.io/api.
 
 use std::collections::BTreeMap;
 
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::time::Timestamp;
+use prost::Message;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -27,9 +30,10 @@ pub fn slim<T: DeserializeOwned>(object: &Value) -> Result<T> {
 }
 
 /// As Kubernetes writes it, such as `500m` or `2Gi`.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(from = "String")]
 pub struct Quantity {
+    #[prost(string, tag = "1")]
     pub text: String,
 }
 
@@ -39,9 +43,10 @@ impl From<String> for Quantity {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Message)]
 #[serde(from = "jiff::Timestamp")]
 pub struct Time {
+    #[prost(int64, tag = "1")]
     pub seconds: i64,
 }
 
@@ -57,17 +62,26 @@ impl From<Time> for Timestamp {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
+    #[prost(string, tag = "1")]
     pub name: String,
+    #[prost(string, tag = "3")]
     pub namespace: String,
+    #[prost(string, tag = "5")]
     pub uid: String,
+    #[prost(string, tag = "6")]
     pub resource_version: String,
+    #[prost(message, optional, tag = "8")]
     pub creation_timestamp: Option<Time>,
+    #[prost(message, optional, tag = "9")]
     pub deletion_timestamp: Option<Time>,
+    #[prost(btree_map = "string, string", tag = "11")]
     pub labels: Labels,
+    #[prost(btree_map = "string, string", tag = "12")]
     pub annotations: Labels,
+    #[prost(message, repeated, tag = "13")]
     pub owner_references: Vec<Owner>,
 }
 
@@ -78,61 +92,83 @@ impl Metadata {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct Owner {
+    #[prost(string, tag = "1")]
     pub kind: String,
+    #[prost(string, tag = "4")]
     pub uid: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Condition {
+    #[prost(string, tag = "1")]
     pub r#type: String,
+    #[prost(string, tag = "2")]
     pub status: String,
+    #[prost(message, optional, tag = "4")]
     pub last_transition_time: Option<Time>,
+    #[prost(string, tag = "5")]
     pub reason: String,
+    #[prost(string, tag = "6")]
     pub message: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct Node {
+    #[prost(message, required, tag = "1")]
     pub metadata: Metadata,
+    #[prost(message, required, tag = "2")]
     pub spec: NodeSpec,
+    #[prost(message, required, tag = "3")]
     pub status: NodeStatus,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct NodeSpec {
     #[serde(rename = "providerID")]
+    #[prost(string, tag = "3")]
     pub provider_id: String,
+    #[prost(bool, tag = "4")]
     pub unschedulable: bool,
+    #[prost(message, repeated, tag = "5")]
     pub taints: Vec<Taint>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct Taint {
+    #[prost(string, tag = "1")]
     pub key: String,
+    #[prost(string, tag = "2")]
     pub value: String,
+    #[prost(string, tag = "3")]
     pub effect: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct NodeStatus {
+    #[prost(btree_map = "string, message", tag = "1")]
     pub capacity: Resources,
+    #[prost(btree_map = "string, message", tag = "2")]
     pub allocatable: Resources,
+    #[prost(message, repeated, tag = "4")]
     pub conditions: Vec<Condition>,
+    #[prost(message, repeated, tag = "5")]
     pub addresses: Vec<Address>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct Address {
+    #[prost(string, tag = "1")]
     pub r#type: String,
+    #[prost(string, tag = "2")]
     pub address: String,
 }
 
@@ -145,86 +181,117 @@ impl Node {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct Pod {
+    #[prost(message, required, tag = "1")]
     pub metadata: Metadata,
+    #[prost(message, required, tag = "2")]
     pub spec: PodSpec,
+    #[prost(message, required, tag = "3")]
     pub status: PodStatus,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
+    #[prost(string, tag = "10")]
     pub node_name: String,
+    #[prost(message, repeated, tag = "2")]
     pub containers: Vec<Container>,
+    #[prost(message, repeated, tag = "20")]
     pub init_containers: Vec<Container>,
+    #[prost(btree_map = "string, message", tag = "32")]
     pub overhead: Resources,
+    #[prost(message, required, tag = "40")]
     pub resources: Requirements,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
+    #[prost(message, required, tag = "8")]
     pub resources: Requirements,
+    #[prost(string, tag = "24")]
     pub restart_policy: String,
 }
 
 /// The API server copies a lone limit into the request, so limits need no reading.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct Requirements {
+    #[prost(btree_map = "string, message", tag = "2")]
     pub requests: Resources,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
+    #[prost(string, tag = "1")]
     pub phase: String,
+    #[prost(string, tag = "4")]
     pub reason: String,
+    #[prost(string, tag = "3")]
     pub message: String,
     #[serde(rename = "podIP")]
+    #[prost(string, tag = "6")]
     pub pod_ip: String,
+    #[prost(message, repeated, tag = "2")]
     pub conditions: Vec<Condition>,
+    #[prost(message, repeated, tag = "8")]
     pub container_statuses: Vec<ContainerStatus>,
+    #[prost(message, repeated, tag = "10")]
     pub init_container_statuses: Vec<ContainerStatus>,
     /// Set if the scheduler turned the pod's plain requests into a DRA claim.
+    #[prost(message, optional, tag = "18")]
     pub extended_resource_claim_status: Option<ExtendedClaim>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ExtendedClaim {
+    #[prost(string, tag = "2")]
     pub resource_claim_name: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerStatus {
+    #[prost(string, tag = "1")]
     pub name: String,
+    #[prost(message, required, tag = "2")]
     pub state: ContainerState,
+    #[prost(message, required, tag = "3")]
     pub last_state: ContainerState,
+    #[prost(uint32, tag = "5")]
     pub restart_count: u32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct ContainerState {
+    #[prost(message, optional, tag = "1")]
     pub waiting: Option<ContainerWaiting>,
+    #[prost(message, optional, tag = "3")]
     pub terminated: Option<ContainerExit>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default)]
 pub struct ContainerWaiting {
+    #[prost(string, tag = "1")]
     pub reason: String,
+    #[prost(string, tag = "2")]
     pub message: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Message)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerExit {
+    #[prost(int32, tag = "1")]
     pub exit_code: i32,
+    #[prost(string, tag = "3")]
     pub reason: String,
+    #[prost(message, optional, tag = "6")]
     pub finished_at: Option<Time>,
 }

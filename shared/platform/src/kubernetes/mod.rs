@@ -1,5 +1,7 @@
 //! [`Cluster`] on the Kubernetes API.
 
+pub mod pages;
+
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
@@ -12,11 +14,11 @@ use kube::{Client, Config};
 use reqwest::Url;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
+use self::pages::{Numerous, PROTOBUF, Page};
 use crate::aws::Aws;
 use crate::inventory::{Inventory, TYPE_LABEL};
 use crate::ports::{Cluster, Collection, Fault, Kind, Result};
@@ -28,25 +30,13 @@ const CALL_DEADLINE: Duration = Duration::from_secs(10);
 const CONNECTION_LIFE: Duration = Duration::from_secs(600);
 /// About 12 MB of pods, which bounds a function's memory whatever the size of the cluster.
 const PAGE: &str = "2000";
+const JSON: &str = "application/json";
 
 pub struct Kubernetes {
     aws: Aws,
     settings: Settings,
     /// Wall-clock time, since a monotonic clock may stand still while Lambda has us frozen.
     connection: Mutex<Option<(Client, SystemTime)>>,
-}
-
-#[derive(Deserialize)]
-struct Page<T> {
-    #[serde(default)]
-    metadata: PageMetadata,
-    items: Option<Vec<T>>,
-}
-
-#[derive(Default, Deserialize)]
-struct PageMetadata {
-    #[serde(default)]
-    r#continue: String,
 }
 
 impl Kubernetes {
@@ -88,17 +78,21 @@ impl Kubernetes {
         Ok(config)
     }
 
-    async fn call(&self, method: Method, path: String, body: Option<&Value>) -> Result<Vec<u8>> {
+    async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+        accept: &str,
+    ) -> Result<Vec<u8>> {
         let exchange = async {
-            let content_type = if method == Method::PATCH {
-                "application/merge-patch+json"
-            } else {
-                "application/json"
-            };
+            let content_type =
+                if method == Method::PATCH { "application/merge-patch+json" } else { JSON };
             let body = body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
             let request = Request::builder()
                 .method(&method)
-                .uri(&path)
+                .uri(path)
+                .header("accept", accept)
                 .header("content-type", content_type)
                 .body(body.into())?;
             let (head, mut frames) = self.client().await?.send(request).await?.into_parts();
@@ -118,10 +112,10 @@ impl Kubernetes {
                 return Err(Fault::Passing(format!("Kubernetes cannot be reached: {error:#}")));
             }
         };
-        let answer: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        let message = pages::complaint(bytes.into());
         let said = format!(
             "Kubernetes answered {status}: {}",
-            excerpt(answer["message"].as_str().unwrap_or(&path), 600)
+            excerpt(message.as_deref().unwrap_or(path), 600)
         );
         // A server that is starting says Forbidden until it has read its roles.
         let is_about_access = status == StatusCode::FORBIDDEN && said.contains(" cannot ");
@@ -144,9 +138,20 @@ impl Kubernetes {
         path: String,
         body: Option<&Value>,
     ) -> Result<T> {
-        let bytes = self.call(method, path, body).await?;
-        serde_json::from_slice(&bytes)
-            .map_err(|error| Fault::Passing(format!("unreadable answer from Kubernetes: {error}")))
+        serde_json::from_slice(&self.call(method, &path, body, JSON).await?).map_err(unreadable)
+    }
+
+    async fn json_page<T: DeserializeOwned>(&self, path: &str) -> Result<Page<T>> {
+        Page::from_json(&self.call(Method::GET, path, None, JSON).await?).map_err(unreadable)
+    }
+
+    /// The server mends text that is not UTF-8 only when it writes JSON.
+    async fn protobuf_page<T: Numerous>(&self, path: &str) -> Result<Page<T>> {
+        let body = self.call(Method::GET, path, None, PROTOBUF).await?;
+        match Page::from_protobuf(body.into()) {
+            Some(page) => Ok(page),
+            None => self.json_page(path).await,
+        }
     }
 
     async fn all<T: DeserializeOwned>(
@@ -154,20 +159,11 @@ impl Kubernetes {
         from: Collection<'_>,
         label: Option<&str>,
     ) -> Result<Vec<T>> {
-        let (mut objects, mut next) = (Vec::new(), String::new());
-        loop {
-            let query = [
-                ("limit", PAGE),
-                ("labelSelector", label.unwrap_or_default()),
-                ("continue", &next),
-            ];
-            let page: Page<T> = self.json(Method::GET, path(from, &[], &query), None).await?;
-            objects.extend(page.items.unwrap_or_default());
-            next = page.metadata.r#continue;
-            if next.is_empty() {
-                return Ok(objects);
-            }
-        }
+        gather(from, label, async |path| self.json_page(path).await).await
+    }
+
+    async fn all_of_many<T: Numerous>(&self, kind: Kind, label: Option<&str>) -> Result<Vec<T>> {
+        gather(kind.everywhere(), label, async |path| self.protobuf_page(path).await).await
     }
 
     /// None at all if the cluster does not serve the kind.
@@ -183,8 +179,8 @@ impl Kubernetes {
 impl Cluster for Kubernetes {
     async fn inventory(&self) -> Result<Inventory> {
         let (nodes, pods, slices, claims) = futures::try_join!(
-            self.all(Kind::NODE.everywhere(), Some(TYPE_LABEL)),
-            self.all(Kind::POD.everywhere(), None),
+            self.all_of_many(Kind::NODE, Some(TYPE_LABEL)),
+            self.all_of_many(Kind::POD, None),
             self.all_if_served(Kind::RESOURCE_SLICE),
             self.all_if_served(Kind::RESOURCE_CLAIM),
         )?;
@@ -218,7 +214,7 @@ impl Cluster for Kubernetes {
         grace_seconds: Option<u32>,
     ) -> Result<()> {
         let options = json!({ "preconditions": { "uid": uid }, "propagationPolicy": "Background", "gracePeriodSeconds": grace_seconds });
-        match self.call(Method::DELETE, path(from, &[name], &[]), Some(&options)).await {
+        match self.call(Method::DELETE, &path(from, &[name], &[]), Some(&options), JSON).await {
             Ok(_) | Err(Fault::Missing(_) | Fault::Conflict(_)) => Ok(()),
             Err(fault) => Err(fault),
         }
@@ -237,10 +233,38 @@ impl Cluster for Kubernetes {
             ("limitBytes", "1048576"),
         ];
         let bytes = self
-            .call(Method::GET, path(Kind::POD.within(namespace), &[pod, "log"], &query), None)
+            .call(
+                Method::GET,
+                &path(Kind::POD.within(namespace), &[pod, "log"], &query),
+                None,
+                JSON,
+            )
             .await?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
+}
+
+/// Every page of a list. They all show the cluster at the moment of the first.
+async fn gather<T>(
+    from: Collection<'_>,
+    label: Option<&str>,
+    read: impl AsyncFn(&str) -> Result<Page<T>>,
+) -> Result<Vec<T>> {
+    let (mut objects, mut next) = (Vec::new(), String::new());
+    loop {
+        let query =
+            [("limit", PAGE), ("labelSelector", label.unwrap_or_default()), ("continue", &next)];
+        let page = read(&path(from, &[], &query)).await?;
+        objects.extend(page.items);
+        next = page.next;
+        if next.is_empty() {
+            return Ok(objects);
+        }
+    }
+}
+
+fn unreadable(error: serde_json::Error) -> Fault {
+    Fault::Passing(format!("unreadable answer from Kubernetes: {error}"))
 }
 
 /// Names and values are escaped; parameters with no value are left out.
