@@ -1,0 +1,89 @@
+"""Every other path that people wait for."""
+
+import itertools
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from e2e import messages
+from sandbox import Json, aws
+
+from .report import Row, timed
+from .rig import EXPIRY, RECONCILER, Rig, Sample, Side, median
+
+LIVE, ENDED = 10_000, 100_000
+
+
+class Timings:
+    """The steps of a story that is told several times."""
+
+    def __init__(self, side: Side) -> None:
+        self.side = side
+        self.samples: dict[str, list[Sample]] = defaultdict(list)
+
+    def step(self, name: str, act: Callable[[], float | None]) -> None:
+        self.samples[name].append(self.side.sample(act))
+
+    def medians(self, story: Callable[[], None], runs: int = 5) -> list[Row]:
+        for _ in range(runs):
+            story()
+        nodes = self.side.rig.cluster.size
+        return [timed(name, nodes, median(samples)) for name, samples in self.samples.items()]
+
+
+def _until(side: Side, request: Json, holds: Callable[[Json], object], message: Json) -> None:
+    side.deliver(message)
+    side.rig.service.wait_row(request["reservation_id"], holds)
+
+
+def operations(rig: Rig) -> Iterator[Row]:
+    def story() -> None:
+        side.reserve(request := side.request("h100"))
+        reservation_id, user = request["reservation_id"], request["user_id"]
+        expiry = rig.service.row(reservation_id)["expires_at"]
+        extension = messages.extend(reservation_id, 1, user)
+        step(
+            "Extend",
+            partial(_until, side, request, lambda row: row["expires_at"] > expiry, extension),
+        )
+        step("Cancel, until the devices are free", partial(side.cancel, request))
+        group = messages.multinode(2, user=side.new_user())
+        step("Two whole nodes, to `active`", partial(side.reserve, *group))
+        side.cancel_all()
+
+    with rig.ours() as side:
+        step = (timings := Timings(side)).step
+        rows = timings.medians(story, 3)
+    yield from rows
+
+
+def upkeep(rig: Rig) -> Iterator[Row]:
+    with rig.ours() as side:
+        for measure, function in (("Sweep", EXPIRY), ("Reconciler", RECONCILER)):
+            yield timed(measure, rig.cluster.size, side.warm(partial(side.tick, function)))
+
+
+def _add_ended_rows(rig: Rig, like: Json) -> None:
+    """Copies of a real one. The item stays in DynamoDB's own form, which saves most of the time."""
+    client, table = rig.sandbox.aws.client("dynamodb"), aws.name("reservations")
+    key = {"reservation_id": {"S": like["reservation_id"]}}
+    item = client.get_item(TableName=table, Key=key)["Item"]
+    copies = (item | {"reservation_id": {"S": str(uuid.uuid4())}} for _ in range(ENDED))
+    for batch in itertools.batched(copies, 25):
+        client.batch_write_item(RequestItems={table: [{"PutRequest": {"Item": i}} for i in batch]})
+
+
+def history(rig: Rig) -> Iterator[Row]:
+    """Whatever does not fit in the cluster waits in its queues."""
+    nodes, skus = rig.cluster.size, itertools.cycle(("h100", "b200", "h200", "a100"))
+    with rig.ours() as side:
+        side.reserve(ended := side.request("t4"))
+        side.cancel(ended)
+        side.deliver(*(side.request(next(skus), 2) for _ in range(LIVE)))
+        side.wait_quiet()
+        side.owners.clear()  # the sandbox goes with them
+        side.runs, sweep = 3, partial(side.tick, EXPIRY)
+        yield timed(f"Sweep, {LIVE:,} live", nodes, side.warm(sweep))
+        _add_ended_rows(rig, ended)
+        yield timed(f"Sweep, {LIVE:,} live and {ENDED:,} ended", nodes, side.warm(sweep))
