@@ -242,16 +242,6 @@ pub struct PodStatus {
     pub container_statuses: Vec<ContainerStatus>,
     #[prost(message, repeated, tag = "10")]
     pub init_container_statuses: Vec<ContainerStatus>,
-    /// Set if the scheduler turned the pod's plain requests into a DRA claim.
-    #[prost(message, optional, tag = "18")]
-    pub extended_resource_claim_status: Option<ExtendedClaim>,
-}
-
-#[derive(Clone, PartialEq, Deserialize, Message)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ExtendedClaim {
-    #[prost(string, tag = "2")]
-    pub resource_claim_name: String,
 }
 
 #[derive(Clone, PartialEq, Deserialize, Message)]

@@ -31,8 +31,8 @@ struct JsonList<T> {
 
 #[derive(Message)]
 struct Envelope {
-    #[prost(bytes = "bytes", tag = "2")]
-    raw: Bytes,
+    #[prost(bytes = "bytes", optional, tag = "2")]
+    raw: Option<Bytes>,
 }
 
 #[derive(Message)]
@@ -64,7 +64,7 @@ pub fn complaint(body: Bytes) -> Option<String> {
 
 fn unwrap<M: Message + Default>(body: &Bytes) -> Option<M> {
     let envelope = body.starts_with(MAGIC).then(|| body.slice(MAGIC.len()..))?;
-    M::decode(Envelope::decode(envelope).ok()?.raw).ok()
+    M::decode(Envelope::decode(envelope).ok()?.raw?).ok()
 }
 
 impl<T: DeserializeOwned> Page<T> {

@@ -1,0 +1,51 @@
+//! The samples are kube-apiserver 1.34's answers to the same requests, in both encodings.
+
+use std::fmt::Debug;
+
+use gpuslice_platform::kubernetes::pages::{Numerous, Page, complaint};
+use gpuslice_platform::objects::{Node, Pod};
+
+const PODS: &[u8] = include_bytes!("pods.pb");
+
+fn read_both<T: Numerous + PartialEq + Debug>(json: &[u8], protobuf: &'static [u8]) -> Page<T> {
+    let (expected, page) =
+        (Page::<T>::from_json(json).unwrap(), Page::<T>::from_protobuf(protobuf.into()).unwrap());
+    assert_eq!((&page.items, &page.next), (&expected.items, &expected.next));
+    page
+}
+
+#[test]
+fn a_node_is_the_same_in_either_encoding() {
+    let page = read_both::<Node>(include_bytes!("nodes.json"), include_bytes!("nodes.pb"));
+
+    assert!(page.items[0].spec.unschedulable);
+    assert_eq!(page.items[0].status.conditions[1].last_transition_time, None);
+    assert_eq!(page.next, "");
+}
+
+#[test]
+fn a_pod_is_the_same_in_either_encoding() {
+    let page = read_both::<Pod>(include_bytes!("pods.json"), PODS);
+
+    assert_eq!(page.items[0].spec.containers[0].resources.requests["nvidia.com/gpu"].text, "1");
+    assert_ne!(page.next, "");
+}
+
+#[test]
+fn a_damaged_page_is_not_taken_for_a_shorter_list() {
+    let mut not_utf8 = PODS.to_vec();
+    let message = PODS.windows(8).position(|window| window == b"back-off").unwrap();
+    not_utf8[message] = 0xc3;
+
+    for body in [not_utf8, PODS[..PODS.len() / 2].to_vec(), PODS[..4].to_vec(), b"{}".to_vec()] {
+        assert!(Page::<Pod>::from_protobuf(body.into()).is_none());
+    }
+}
+
+#[test]
+fn a_refusal_gives_its_reason_in_either_encoding() {
+    let reason = complaint(include_bytes!("refusal.pb")[..].into());
+
+    assert_eq!(reason, complaint(include_bytes!("refusal.json")[..].into()));
+    assert!(reason.unwrap().contains("unable to parse requirement"));
+}
