@@ -13,7 +13,7 @@ from pathlib import Path
 from sandbox import SandboxError
 from sandbox.instance import Sandbox
 
-from . import paths, report, targets, usage
+from . import commands, paths, report, targets, usage
 from .rig import Rig
 
 Measure = Callable[[Rig], Iterator[report.Row]]
@@ -29,16 +29,20 @@ TABLES: dict[str, Sizes] = {
         targets.billed: (30,),
         targets.handover: (30, 300),
         targets.burst: (300,),
+        targets.planning: (30,),
     },
     "Other paths": {
         paths.operations: (30, 1000),
         paths.upkeep: (30, 1000),
+        paths.disks: (30,),
+        paths.dra_fleet: (300,),
         paths.history: (300,),
     },
+    "Commands": {commands.commands: (30, 1000), commands.up: (30,)},
     "Usage": {usage.one_reservation: (30, 1000), usage.idle_hour: (30, 1000)},
 }
-# These leave too much behind to share a sandbox.
-APART: tuple[Measure, ...] = (paths.history,)
+# These leave too much behind for the others, and so come last, in a second sandbox.
+APART: tuple[Measure, ...] = (paths.dra_fleet, paths.history)
 BEGAN = time.monotonic()
 
 
@@ -87,8 +91,10 @@ def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     load = os.getloadavg()[0]
-    shared = {measure: sizes for measure, sizes in chosen.items() if measure not in APART}
-    groups = [shared, *({measure: chosen[measure]} for measure in APART if measure in chosen)]
+    groups = [
+        {measure: sizes for measure, sizes in chosen.items() if (measure in APART) == is_apart}
+        for is_apart in (False, True)
+    ]
     try:
         rows = [found for group in groups if group for found in run(group, alone=args.alone)]
     except SandboxError as error:

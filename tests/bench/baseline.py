@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tarfile
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,8 @@ def _download(prefix: Path) -> None:
         raise SandboxError(f"{archive} is not the file that gpu-dev {VERSION} was published as")
     with tarfile.open(archive) as files:
         files.extractall(prefix, filter="data")
-    compileall.compile_dir(prefix, quiet=2)
+    with warnings.catch_warnings(action="ignore"):
+        compileall.compile_dir(prefix, quiet=2)
 
 
 class Baseline:

@@ -67,9 +67,9 @@ def seconds_to_first_poll(function: Function) -> float:
         began = time.perf_counter()
         with subprocess.Popen([function.binary], env=env, stdout=subprocess.DEVNULL) as process:
             try:
-                with server.accept()[0] as poll:
-                    poll.recv(1)
-                    return time.perf_counter() - began
+                poll, _ = server.accept()
+                poll.recv(1)
+                return time.perf_counter() - began
             finally:
                 process.kill()
 

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from e2e import messages
+from e2e import dra, messages
 from sandbox import Json, aws
+from sandbox.stock_client import LATEST
 
 from .report import Row, timed
-from .rig import EXPIRY, RECONCILER, Rig, Sample, Side, median
+from .rig import EXPIRY, RECONCILER, UPDATER, Rig, Sample, Side, median
 
 LIVE, ENDED = 10_000, 100_000
 
@@ -25,8 +26,8 @@ class Timings:
     def step(self, name: str, act: Callable[[], float | None]) -> None:
         self.samples[name].append(self.side.sample(act))
 
-    def medians(self, story: Callable[[], None], runs: int = 5) -> list[Row]:
-        for _ in range(runs):
+    def medians(self, story: Callable[[], None]) -> list[Row]:
+        for _ in range(3):
             story()
         nodes = self.side.rig.cluster.size
         return [timed(name, nodes, median(samples)) for name, samples in self.samples.items()]
@@ -54,8 +55,52 @@ def operations(rig: Rig) -> Iterator[Row]:
 
     with rig.ours() as side:
         step = (timings := Timings(side)).step
-        rows = timings.medians(story, 3)
+        rows = timings.medians(story)
     yield from rows
+
+
+def disks(rig: Rig) -> Iterator[Row]:
+    def at_rest(user: str, name: str, message: Json) -> None:
+        def probe() -> bool:
+            key = {"user_id": user, "disk_name": name}
+            row = rig.sandbox.aws.table("disks").get_item(Key=key).get("Item", {})
+            return bool(row.get("snapshot_count") and not (row["in_use"] or row["is_backing_up"]))
+
+        side.deliver(message)
+        rig.service.wait(f"the disk {name}", probe)
+
+    def story() -> None:
+        user = side.new_user()
+        for state in ("a new disk", "a disk from its snapshot"):
+            request = messages.reserve("t4", 1, 8, user, no_persistent_disk=False, disk_name="work")
+            step(f"Reserve with {state}", partial(side.reserve, request))
+            cancel = messages.cancel(request["reservation_id"], user)
+            step("Cancel, until the disk is saved", partial(at_rest, user, "work", cancel))
+        names = {"source_disk": "work", "target_disk": "copy"}
+        clone = {"action": "clone_disk", "user_id": user, "version": LATEST, **names}
+        step("Clone a disk", partial(at_rest, user, "copy", clone))
+
+    with rig.ours() as side:
+        step = (timings := Timings(side)).step
+        rows = timings.medians(story)
+    yield from rows
+
+
+def dra_fleet(rig: Rig) -> Iterator[Row]:
+    """A third as many nodes again, which list every placement of every slice."""
+    count = rig.cluster.size // 3
+    made = [dra.partitionable(f"dra-{number}", 8) for number in range(count)]
+    others = (item for node, *slices in made for item in (*slices, *rig.cluster.daemons(node)))
+    rig.cluster.add((node for node, *_ in made), others)
+    # So that each request is served through a ResourceClaim.
+    for number in range(rig.cluster.kinds["h100-mig"]):
+        rig.sandbox.kube.patch("Node", f"h100-mig-{number}", {"spec": {"unschedulable": True}})
+    nodes, suffix = rig.cluster.size + count, f"{count} of them with DRA"
+    with rig.ours() as side:
+        refresh = side.warm(partial(side.tick, UPDATER))
+        start = side.warm(lambda: side.reserve(side.request("h100-mig-1g")))
+    yield timed(f"Availability refresh, {suffix}", nodes, refresh)
+    yield timed(f"A slice, to `active`, {suffix}", nodes, start)
 
 
 def upkeep(rig: Rig) -> Iterator[Row]:

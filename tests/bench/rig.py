@@ -77,14 +77,12 @@ class Rig:
     def theirs(self) -> Iterator["Side"]:
         baseline = self.baseline
         assert baseline
-        runs = 5 if self.cluster.size < 100 else 3
-        with Side(self, lambda name: baseline.function(name, self.endpoints), 1, runs) as side:
+        runs = 5 if self.cluster.size < 100 else 2
+        with _BaselineSide(
+            self, lambda name: baseline.function(name, self.endpoints), 1, runs
+        ) as side:
             yield side
-        for kind in ("Pod", "Service"):
-            self.sandbox.kube.delete(kind, namespace=NAMESPACE, at_once=True)
-        for reservation_id in side.owners:
-            key = {"reservation_id": reservation_id}
-            self.sandbox.aws.table("reservations").delete_item(Key=key)
+        side.cancel_all()
 
     @contextlib.contextmanager
     def slow_nodes(self, kind: str) -> Iterator[None]:
@@ -211,6 +209,22 @@ class Side(contextlib.ExitStack):
     def _log_bytes(self) -> int:
         logs = (pool.function.log for pool in self.pools.values())
         return sum(log.stat().st_size for log in logs if log.exists())
+
+
+class _BaselineSide(Side):
+    def sample(self, act: Callable[[], float | None]) -> Sample:
+        """Each of its reservations leaves a thread that polls, which would slow the later ones."""
+        self.cancel_all()
+        return super().sample(act)
+
+    def cancel_all(self) -> None:
+        """From outside, since its own cancel would take longer than the measure."""
+        sandbox = self.rig.sandbox
+        while self.owners:
+            row = {"reservation_id": self.owners.popitem()[0], "status": "cancelled"}
+            sandbox.aws.table("reservations").put_item(Item=row)
+        for kind in ("Pod", "Service"):
+            sandbox.kube.delete(kind, namespace=NAMESPACE, at_once=True)
 
 
 def median(samples: Iterable[Sample]) -> Sample:

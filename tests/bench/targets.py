@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import statistics
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -196,3 +197,20 @@ def burst(rig: Rig) -> Iterator[Row]:
     yield row
     measure = f"Admitted beyond the {fitting} that fit"
     yield Row(measure, nodes, str(excess), target=verdict("none", excess == 0))
+
+
+def planning(rig: Rig) -> Iterator[Row]:
+    """The planner alone, on the kind of fleet that it finds hardest."""
+    printed = subprocess.check_output([rig.sandbox.binary("examples/planning"), "json"], text=True)
+    runs = [json.loads(line) for line in printed.splitlines()]
+    seconds = {(run["fleet"], run["nodes"]): run["seconds"] for run in runs}
+    slowest = max(taken for (_, nodes), taken in seconds.items() if nodes == 1000)
+    growth = max(
+        taken / seconds[kind, nodes // 10]
+        for (kind, nodes), taken in seconds.items()
+        if (kind, nodes // 10) in seconds
+    )
+    measure = "Planning 10,000 claims and 1,000 waiters"
+    yield Row(measure, 1000, duration(slowest), target=verdict("under 100 ms", slowest < 0.1))
+    target = verdict("at most 15x", growth <= 15)
+    yield Row("Planning ten times the size, up to", 10_000, times(growth), target=target)
