@@ -13,6 +13,7 @@ pub const GATE: &str = "gpuslice/provisioning";
 /// The default image has sshd and a shell here, built to run in any other image.
 pub const TOOLKIT: &str = "/opt/gpuslice";
 const SCRIPTS: &str = "/etc/gpuslice/box";
+const STATE: &str = "/run/gpuslice";
 const SHM_MIB: u64 = 8192;
 /// Libraries size their thread pools by the node's cores unless these say otherwise.
 const THREAD_VARIABLES: [&str; 6] = [
@@ -233,7 +234,7 @@ fn volumes(spec: Spec<'_>, own_image: bool) -> Vec<Volume> {
     let shm_size = format!("{}Mi", SHM_MIB.min(spec.placement.memory_limit_mib / 2));
     let mut volumes = vec![
         ("gpuslice-box", SCRIPTS, secret(spec.secret_name())),
-        ("gpuslice-state", "/run/gpuslice", scratch()),
+        ("gpuslice-state", STATE, scratch()),
         ("gpuslice-home", "/home/dev", spec.home_claim.map_or_else(scratch, claim)),
         ("workspace", "/workspace", scratch()),
         ("shm", "/dev/shm", json!({ "emptyDir": { "medium": "Memory", "sizeLimit": shm_size } })),
@@ -280,6 +281,7 @@ fn adapters(default_image: &str, image: &str) -> Value {
             vec![
                 mount("gpuslice-toolkit", TOOLKIT),
                 mount("gpuslice-box", SCRIPTS),
+                mount("gpuslice-state", STATE),
                 mount("workspace", "/mnt/gpuslice-workspace"),
             ],
         ),

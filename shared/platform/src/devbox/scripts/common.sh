@@ -2,14 +2,14 @@
 # Paths and helpers of the box's scripts. They run on the toolkit alone, in any image.
 
 # The box's Secret: these scripts, and files that change while it runs.
-BOX=/etc/gpuslice/box
+BOX_FILES=/etc/gpuslice/box
 # The Secret that a multinode group shares.
-GROUP=/etc/gpuslice/group
+BOX_GROUP=/etc/gpuslice/group
 # Outlives a restart of the container.
-STATE=/run/gpuslice
-TOOLS=/opt/gpuslice/bin
+BOX_STATE=/run/gpuslice
+BOX_TOOLS=/opt/gpuslice/bin
 # A set-user-ID setpriv, in the image's own file system since volumes may be mounted nosuid.
-BECOME=/usr/local/libexec/gpu-dev-setpriv
+BOX_BECOME=/usr/local/libexec/gpu-dev-setpriv
 DEV_ID=1081
 DEV_HOME=/home/dev
 
@@ -24,14 +24,14 @@ is_alive() {
 
 # Becomes a command run as dev, with the environment of an SSH session.
 exec_as_dev() {
-    exec "$TOOLS/env" -i HOME=$DEV_HOME USER=dev LOGNAME=dev \
-        "$TOOLS/setpriv" --reuid=$DEV_ID --regid=$DEV_ID --init-groups \
-        "$BOX/login.sh" -c 'exec "$@"' dev "$@"
+    exec "$BOX_TOOLS/env" -i HOME=$DEV_HOME USER=dev LOGNAME=dev \
+        "$BOX_TOOLS/setpriv" --reuid=$DEV_ID --regid=$DEV_ID --init-groups \
+        "$BOX_FILES/login.sh" -c 'exec "$@"' dev "$@"
 }
 
 # The end of the reservation, for people. It is not known until the box is active.
 end_time() {
     local expires
-    read -r expires <"$BOX/expires"
-    [ -n "$expires" ] && "$TOOLS/date" -u -d "@$expires" '+%Y-%m-%d %H:%M UTC'
+    read -r expires <"$BOX_FILES/expires"
+    [ -n "$expires" ] && "$BOX_TOOLS/date" -u -d "@$expires" '+%Y-%m-%d %H:%M UTC'
 }

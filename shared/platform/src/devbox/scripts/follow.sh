@@ -14,19 +14,19 @@ warned=unknown
 keep_sshd() {
     ! is_alive "$sshd_pid" || return
     local ports port
-    read -r ports <"$BOX/ssh_ports"
+    read -r ports <"$BOX_FILES/ssh_ports"
     set --
     for port in $ports; do set -- "$@" -p "$port"; done
-    env -i "$TOOLS/sshd" -D -e -f "$BOX/sshd_config" "$@" &
+    env -i "$BOX_TOOLS/sshd" -D -e -f "$BOX_FILES/sshd_config" "$@" &
     sshd_pid=$!
 }
 
 find_peers() {
     [ -n "$MULTINODE_HOSTS" ] || return
-    if [ "$GROUP/key" -nt "$STATE/group_key" ] || [ ! -f "$STATE/group_key" ]; then
-        give_dev 600 "$STATE/group_key" <"$GROUP/key"
+    if [ "$BOX_GROUP/key" -nt "$BOX_STATE/group_key" ] || [ ! -f "$BOX_STATE/group_key" ]; then
+        give_dev 600 "$BOX_STATE/group_key" <"$BOX_GROUP/key"
     fi
-    [ ! -f "$STATE/peers" ] || return
+    [ ! -f "$BOX_STATE/peers" ] || return
 
     local host address addresses='' port slots=$((GPU_DEV_GPU_COUNT > 0 ? GPU_DEV_GPU_COUNT : 1))
     for host in ${MULTINODE_HOSTS//,/ }; do
@@ -34,24 +34,25 @@ find_peers() {
         [ -n "$address" ] || return
         addresses=${addresses:+$addresses,}$address
     done
-    read -r port <"$BOX/peer_port"
-    give_dev 644 "$STATE/ssh_config" <<EOF
+    read -r port <"$BOX_FILES/peer_port"
+    give_dev 644 "$BOX_STATE/ssh_config" <<EOF
 Host ${MULTINODE_HOSTS//,/ } ${addresses//,/ }
     User dev
     Port $port
-    IdentityFile $STATE/group_key
+    IdentityFile $BOX_STATE/group_key
     StrictHostKeyChecking no
     UserKnownHostsFile /dev/null
     LogLevel ERROR
 EOF
     for address in ${addresses//,/ }; do echo "$address slots=$slots"; done |
         give_dev 644 "$DEV_HOME/hostfile"
-    echo "export MULTINODE_IPS=$addresses MASTER_IP=${addresses%%,*}" | give_dev 644 "$STATE/peers"
+    echo "export MULTINODE_IPS=$addresses MASTER_IP=${addresses%%,*}" |
+        give_dev 644 "$BOX_STATE/peers"
 }
 
 follow_end_time() {
     local expires minutes due='' text terminal
-    read -r expires <"$BOX/expires"
+    read -r expires <"$BOX_FILES/expires"
     for minutes in $WARNING_MINUTES; do
         if [ -n "$expires" ] && [ $((expires - EPOCHSECONDS)) -le $((minutes * 60)) ]; then
             due=$minutes
@@ -59,11 +60,11 @@ follow_end_time() {
     done
     [ "$warned" != "${due:+$due $expires}" ] || return
 
-    rm -f "$DEV_HOME"/WARN_EXPIRES_IN_*MIN.txt "$STATE/warning"
+    rm -f "$DEV_HOME"/WARN_EXPIRES_IN_*MIN.txt "$BOX_STATE/warning"
     if [ -n "$due" ]; then
         text="This box ends within $due minutes, at $(end_time)."
         text="$text To keep it: gpu-dev edit ${GPU_DEV_RESERVATION_ID:0:8} --extend 1"
-        echo "$text" | give_dev 644 "$STATE/warning"
+        echo "$text" | give_dev 644 "$BOX_STATE/warning"
         echo "$text" | give_dev 644 "$DEV_HOME/WARN_EXPIRES_IN_${due}MIN.txt"
     elif [ "$warned" != unknown ]; then
         text="Extended: this box now ends at $(end_time)."
@@ -78,28 +79,28 @@ follow_end_time() {
 
 follow_jupyter() {
     local port
-    read -r port _ <"$BOX/jupyter"
+    read -r port _ <"$BOX_FILES/jupyter"
     if [ "$port" != "$jupyter_port" ]; then
         # Whoever had the old token loses it.
-        rm -f "$STATE/jupyter_token"
+        rm -f "$BOX_STATE/jupyter_token"
         [ -z "$jupyter_pid" ] || stop_jupyter "$jupyter_pid" &
         jupyter_pid='' jupyter_port=$port
     fi
     [ -n "$port" ] && [ "$EPOCHSECONDS" -ge $jupyter_not_before ] || return
     ! is_alive "$jupyter_pid" || return
 
-    if [ ! -s "$STATE/jupyter_token" ]; then
-        head -c 24 /dev/urandom | xxd -p | give_dev 600 "$STATE/jupyter_token"
+    if [ ! -s "$BOX_STATE/jupyter_token" ]; then
+        head -c 24 /dev/urandom | xxd -p | give_dev 600 "$BOX_STATE/jupyter_token"
     fi
     local token
-    read -r token <"$STATE/jupyter_token"
+    read -r token <"$BOX_STATE/jupyter_token"
     [ ${#token} = 48 ] || return
     # On the command line, the token outranks any configuration that would turn it off. Jupyter
     # prints it, so its log stays in the box.
-    (cd /workspace && exec_as_dev "$BOX/login.sh" -lc 'exec "$@"' dev \
+    (cd /workspace && exec_as_dev "$BOX_FILES/login.sh" -lc 'exec "$@"' dev \
         jupyter-lab --no-browser --ip=0.0.0.0 --port="$port" --ServerApp.port_retries=0 \
         --IdentityProvider.token="$token" --ServerApp.token="$token") \
-        </dev/null >"$STATE/jupyter.log" 2>&1 &
+        </dev/null >"$BOX_STATE/jupyter.log" 2>&1 &
     jupyter_pid=$! jupyter_not_before=$((EPOCHSECONDS + JUPYTER_RETRY_SECONDS))
 }
 

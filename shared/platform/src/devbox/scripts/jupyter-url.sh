@@ -10,17 +10,18 @@ fail() {
 }
 
 # The row says that Jupyter is on a moment before the box hears of it.
-for second in $("$TOOLS/seq" 90); do
-    read -r port url <"$BOX/jupyter"
+for second in $("$BOX_TOOLS/seq" 90); do
+    read -r port url <"$BOX_FILES/jupyter"
     if [ -z "$port" ]; then
         [ "$second" -lt 10 ] ||
             fail "Jupyter is off. Run: gpu-dev edit ${GPU_DEV_RESERVATION_ID:0:8} --enable-jupyter"
-    elif ! "$BOX/login.sh" -lc 'command -v jupyter-lab' >/dev/null; then
-        fail "This image has no jupyter-lab. Install jupyterlab in the box; it then starts by itself."
-    elif [ -s "$STATE/jupyter_token" ] && "$TOOLS/nc" 127.0.0.1 "$port" -e "$TOOLS/true" 2>/dev/null; then
-        echo "$url/lab?token=$("$TOOLS/cat" "$STATE/jupyter_token")"
+    elif ! "$BOX_FILES/login.sh" -lc 'command -v jupyter-lab' >/dev/null; then
+        fail "This image has no jupyter-lab. Install jupyterlab here, and it starts by itself."
+    elif [ -s "$BOX_STATE/jupyter_token" ] &&
+        "$BOX_TOOLS/nc" 127.0.0.1 "$port" -e "$BOX_TOOLS/true" 2>/dev/null; then
+        echo "$url/lab?token=$("$BOX_TOOLS/cat" "$BOX_STATE/jupyter_token")"
         exit 0
     fi
-    "$TOOLS/sleep" 1
+    "$BOX_TOOLS/sleep" 1
 done
-fail "Jupyter does not answer. Its log is $STATE/jupyter.log."
+fail "Jupyter does not answer. Its log is $BOX_STATE/jupyter.log."

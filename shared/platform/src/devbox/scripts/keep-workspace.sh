@@ -4,6 +4,8 @@
 # shellcheck source=common.sh
 . /etc/gpuslice/box/common.sh
 
-[ -d /workspace ] || exit 0
-"$TOOLS/cp" -a /workspace/. /mnt/gpuslice-workspace/ &&
-    "$TOOLS/chown" -hR "$DEV_ID:$DEV_ID" /mnt/gpuslice-workspace
+# It runs again if the node reboots, and must not undo the user's edits.
+[ -d /workspace ] && [ ! -e "$BOX_STATE/workspace-done" ] || exit 0
+"$BOX_TOOLS/cp" -a /workspace/. /mnt/gpuslice-workspace/ &&
+    "$BOX_TOOLS/chown" -hR "$DEV_ID:$DEV_ID" /mnt/gpuslice-workspace &&
+    : >"$BOX_STATE/workspace-done"

@@ -4,9 +4,9 @@
 # shellcheck source=common.sh
 . /etc/gpuslice/box/common.sh
 # shellcheck source=/dev/null
-. "$STATE/environment"
+. "$BOX_STATE/environment"
 
-for SHELL in "$GPU_DEV_SHELL" /bin/bash /usr/bin/bash /bin/sh "$TOOLS/sh"; do
+for SHELL in "$GPU_DEV_SHELL" /bin/bash /usr/bin/bash /bin/sh "$BOX_TOOLS/sh"; do
     [ ! -x "$SHELL" ] || break
 done
 export SHELL
@@ -15,7 +15,7 @@ unset SHLVL
 [ $# = 0 ] || exec "$SHELL" "$@"
 
 if [ -t 1 ]; then
-    "$TOOLS/cat" "$BOX/message"
+    "$BOX_TOOLS/cat" "$BOX_FILES/message"
     if ends=$(end_time); then echo "It ends at $ends."; fi
     echo
 fi

@@ -8,14 +8,14 @@
 . /etc/gpuslice/box/common.sh
 
 if [ "$1" = beside ]; then
-    "$TOOLS/setsid" "$0" guest </dev/null >>"$STATE/box.log" 2>&1 &
+    "$BOX_TOOLS/setsid" "$0" guest </dev/null >>"$BOX_STATE/box.log" 2>&1 &
     exit 0
 fi
 
 # shellcheck source=prepare.sh
-. "$BOX/prepare.sh"
+. "$BOX_FILES/prepare.sh"
 # shellcheck source=follow.sh
-. "$BOX/follow.sh"
+. "$BOX_FILES/follow.sh"
 
 # Users' programs get the signal too, and the grace period if they need it.
 stop() {
@@ -27,12 +27,12 @@ stop() {
 if [ "$1" != guest ]; then
     trap stop TERM INT
     # After a kill for lack of memory, what is left here would still count against the limit.
-    [ ! -f "$STATE/host_key" ] || "$TOOLS/rm" -rf /dev/shm/*
+    [ ! -f "$BOX_STATE/host_key" ] || "$BOX_TOOLS/rm" -rf /dev/shm/*
 fi
 
 umask 022
 save_environment
-PATH=$TOOLS
+PATH=$BOX_TOOLS
 add_account
 allow_sudo
 hook_shells

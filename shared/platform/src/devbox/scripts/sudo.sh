@@ -8,7 +8,7 @@ user=root shell=''
 while getopts EHnisu: option; do
     case $option in
     u) user=$OPTARG ;;
-    i | s) shell=${SHELL:-$TOOLS/sh} ;;
+    i | s) shell=${SHELL:-$BOX_TOOLS/sh} ;;
     E | H | n) ;;
     *)
         echo "This image has no sudo of its own; this one takes -E -H -i -n -s and -u USER." >&2
@@ -20,7 +20,7 @@ shift $((OPTIND - 1))
 [ $# != 0 ] || set -- "${shell:?give a command, or -s for a shell}"
 
 IFS=: read -r name _ uid gid _ home _ <<EOF
-$("$TOOLS/getent" passwd "$user")
+$("$BOX_TOOLS/getent" passwd "$user")
 EOF
-exec "$BECOME" --reuid="${uid:?no such user}" --regid="$gid" --init-groups \
-    "$TOOLS/env" HOME="$home" USER="$name" LOGNAME="$name" SUDO_USER="$USER" "$@"
+exec "$BOX_BECOME" --reuid="${uid:?no such user}" --regid="$gid" --init-groups \
+    "$BOX_TOOLS/env" HOME="$home" USER="$name" LOGNAME="$name" SUDO_USER="$USER" "$@"
