@@ -1,0 +1,73 @@
+"""What the real node needs from Debian: its programs, and root file systems for the test images.
+
+Everything is unpacked into the tools' cache; nothing is installed on the machine.
+Run with a network, this file installs it all and prints the path of an `ip` command.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from sandbox import tools
+
+TOOLKIT_SCRIPT = Path(__file__).parents[2] / "image/toolkit.sh"
+PROGRAMS = ["containerd", "runc", "containernetworking-plugins", "mmdebstrap"]
+SUITE = "bookworm"
+
+
+def _run(*command: str | Path, cwd: Path | None = None) -> None:
+    subprocess.run(command, check=True, cwd=cwd, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+
+
+def _unpack(packages: list[str], into: Path) -> None:
+    into.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as downloads:
+        _run("apt-get", "update", "-qq")
+        _run("apt-get", "download", "-qq", *packages, cwd=Path(downloads))
+        for package in Path(downloads).iterdir():
+            _run("dpkg", "--extract", package, into)
+
+
+def programs() -> Path:
+    """A prefix with containerd, ctr, runc and the CNI plugins."""
+    return tools.once("box-programs", PROGRAMS, lambda prefix: _unpack(PROGRAMS, prefix))
+
+
+def layers() -> Path:
+    """`debian.tar` (no sshd, sudo or rsync), `sudo/` to lay over it, and `toolkit/`."""
+
+    def install(prefix: Path) -> None:
+        _unpack(["sudo"], prefix / "sudo")
+        (prefix / "toolkit/opt").mkdir(parents=True)
+        # mmdebstrap runs the Dockerfile's toolkit stage in a chroot, after saving the bare system.
+        hooks = [
+            f'tar -C "$1" --one-file-system --exclude=./var/cache/apt --exclude=./var/lib/apt/lists'
+            f' -cf "{prefix}/debian.tar" .',
+            f'upload "{TOOLKIT_SCRIPT}" /toolkit.sh',
+            'chroot "$1" sh /toolkit.sh',
+            f'cp -a "$1/opt/gpuslice" "{prefix}/toolkit/opt/"',
+        ]
+        mmdebstrap = programs() / "usr/bin/mmdebstrap"
+        options = [f"--customize-hook={hook}" for hook in hooks]
+        _run("unshare", "--mount", mmdebstrap, "--variant=apt", *options, SUITE, "/dev/null")
+
+    return tools.once("box-layers", [SUITE, TOOLKIT_SCRIPT.read_text()], install)
+
+
+def jupyter() -> Path:
+    return tools.pip("jupyter", ["jupyterlab==4.4.10"])
+
+
+def user_tools() -> Path:
+    """What the stock client needs on the user's machine."""
+    return tools.conda("ssh", ["openssh=10", "rsync=3.4"]) / "bin"
+
+
+if __name__ == "__main__":
+    if not shutil.which("apt-get"):
+        raise SystemExit("make test-box builds its images with apt, so it needs Debian 12.")
+    jupyter()
+    user_tools()
+    print(layers() / "toolkit/opt/gpuslice/bin/ip")

@@ -1,0 +1,26 @@
+#!/bin/sh
+# The first process of the real node's namespaces: containerd, its images, then the kubelet.
+# Run in the directory that node.py prepared. When it ends, so does everything that it started.
+set -eu
+
+for folder in /run /var/lib /var/log; do
+    mount -t tmpfs tmpfs $folder
+done
+
+# The kubelet would set these for the whole machine. It is shown files that have its values.
+for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+    file=$(mktemp -p /run)
+    echo "${setting#*=}" >"$file"
+    mount --bind "$file" "/proc/sys/${setting%=*}"
+done
+
+containerd --config containerd.toml &
+until [ -S /run/containerd/containerd.sock ]; do
+    kill -0 $!
+    sleep 0.2
+done
+ctr --connect-timeout 120s --namespace k8s.io images import images.tar
+rm images.tar
+kubelet --config kubelet.json "$@" &
+wait $!
