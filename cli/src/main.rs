@@ -15,6 +15,7 @@ mod requests;
 mod reserve;
 mod row;
 mod settings;
+mod simulate;
 mod usage;
 
 use std::process::ExitCode;
@@ -70,6 +71,8 @@ enum Command {
     /// Work with the functions' settings
     #[command(subcommand)]
     Settings(settings::Command),
+    /// Compare ways of slicing a pool on a recorded workload
+    Simulate(simulate::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -100,6 +103,7 @@ async fn run(command: Command, output: Output) -> anyhow::Result<()> {
         Command::Catalog(command) => catalog::run(command, output),
         Command::Layout(command) => layout::run(command, output).await,
         Command::Settings(command) => settings::run(command, output),
+        Command::Simulate(args) => simulate::run(args, output),
         Command::Completions { shell } => {
             // The generator panics on a closed pipe.
             let mut script = Vec::new();

@@ -10,7 +10,6 @@ use crate::fleet::{Card, Pick};
 use crate::geometry::Footprint;
 
 /// A node's devices in a form that is quick to search. Its `Lanes` are footprints by card.
-#[derive(Clone)]
 pub struct Cards<'a> {
     cards: &'a [Card],
     /// By lane, then card, then the scheduler's order.
@@ -19,7 +18,7 @@ pub struct Cards<'a> {
     lane_starts: [u16; LANES + 1],
     /// The cards whose slices are made on allocation, one bit each.
     partitionable: u16,
-    /// All that each card's devices cover.
+    /// All that each card's devices cover. Kinds that have no SKU are left out throughout.
     extent: Lanes,
     pub foreign: Lanes,
 }
@@ -45,12 +44,12 @@ pub struct Choice {
 impl<'a> Cards<'a> {
     pub fn new(cards: &'a [Card], kinds: &Kinds) -> Self {
         let cards = &cards[..cards.len().min(LANES)];
-        let mut spots = Vec::with_capacity(cards.iter().map(|card| card.devices.len()).sum());
+        let mut spots = Vec::with_capacity(cards.len() * LANES);
         let (mut partitionable, mut extent, mut foreign) = (0, Lanes::default(), Lanes::default());
         for (at, card) in cards.iter().enumerate() {
             foreign[at] = card.foreign;
             for (index, device) in card.devices.iter().enumerate() {
-                let Some(lane) = kinds.lane(&device.kind) else { continue };
+                let Some(lane) = kinds.sold_lane(&device.kind) else { continue };
                 let footprint = device.footprint;
                 spots.push(Spot {
                     lane: lane as u8,
@@ -86,7 +85,12 @@ impl<'a> Cards<'a> {
 
     /// How many devices of a lane can be held at once beside `taken`.
     pub fn room(&self, lane: usize, taken: Lanes) -> u16 {
-        narrow(self.free(lane, taken).count())
+        let full = self
+            .extent
+            .iter()
+            .zip(taken)
+            .fold(true, |full, (all, taken)| full & (all & !taken == 0));
+        if full { 0 } else { narrow(self.free(lane, taken).count()) }
     }
 
     /// What the cards give if each is used as whole as it can be.
@@ -175,21 +179,19 @@ impl<'a> Cards<'a> {
         self.free(lane, picked.map(|footprints| !footprints)).map(pick).collect()
     }
 
-    /// Where `picks` sit. Those of a claim that the scheduler has yet to allocate are a forecast:
-    /// given what is `taken`, a partitionable slice whose place has gone moves to the next.
-    pub fn locate(&self, picks: &[Pick], lane: Option<usize>, taken: Option<&Lanes>) -> Lanes {
+    /// Where `picks` sit. Given their `lane` they are only a forecast: a partitionable slice whose
+    /// place is `taken` moves to the next.
+    pub fn locate(&self, picks: &[Pick], lane: Option<usize>, mut taken: Lanes) -> Lanes {
         let mut held = Lanes::default();
         for pick in picks {
             let Some(card) = self.cards.iter().position(|card| card.uuid == pick.card) else {
                 continue;
             };
+            let displaced = pick.uuid.is_none() && taken[card] & pick.footprint != 0;
             let moved =
-                lane.zip(taken).filter(|_| pick.uuid.is_none()).and_then(|(lane, taken)| {
-                    let taken = array::from_fn(|card| taken[card] | held[card]);
-                    let displaced = taken[card] & pick.footprint != 0;
-                    displaced.then(|| self.free_on(card, lane, taken).next()).flatten()
-                });
+                lane.filter(|_| displaced).and_then(|lane| self.free_on(card, lane, taken).next());
             held[card] |= moved.map_or(pick.footprint, |spot| spot.footprint);
+            taken[card] |= held[card];
         }
         held
     }

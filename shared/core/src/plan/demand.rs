@@ -1,153 +1,186 @@
 //! Chooses layouts for on-demand nodes: what recent requests suggest, beyond what waiters need.
 
 use std::array;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::draft::{Draft, total};
-use super::kinds::{LANES, Lanes, WHOLE};
-use super::site::{Setting, Site};
-use super::{Ask, Waiter};
-use crate::catalog::Catalog;
+use super::draft::Draft;
+use super::kinds::{LANES, Lanes, WHOLE, only, total};
+use super::request::Request;
+use super::setting::Setting;
+use super::site::Site;
+use super::{Memory, Waiter};
 use crate::fleet::Strategy;
-use crate::time::{HOUR, Timestamp};
+use crate::time::HOUR;
 
-/// The time in which a request's weight in the forecast falls to 1/e.
-const MEMORY_SPAN: Duration = Duration::from_hours(6);
-/// A request counts for no longer than this, or a single long one would sway the forecast.
-const LONGEST_COUNTED: Duration = Duration::from_hours(8);
 /// A layout stays at least this long, unless a waiter needs another.
 const DAMPING: Duration = Duration::from_hours(1);
+/// For how many hours a better layout is expected to pay.
+const PAYS_FOR_HOURS: f32 = 12.0;
+/// What a change must save, in shortage times hours. Below it, lending does as well.
+const LEAST_SAVING: f32 = 30.0;
+/// The shortage that a card must remove to be sliced.
+const SLICING_COST: f32 = 0.02;
+/// Whole GPUs are often asked for several at a time, so their demand swings more.
+const EXTRA_VARIANCE_OF_WHOLE: f32 = 2.0;
+/// One node in this many can be draining for a better layout, and `MOST_DRAINS` in all.
+const NODES_PER_DRAIN: usize = 8;
+const MOST_DRAINS: usize = 4;
+/// How many different layouts are weighed for each change.
+const MOST_CANDIDATES: usize = 16;
 
-/// What the planner keeps of a pool's past demand. The ledger stores it; it stays under 1 KB.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Memory {
-    at: Timestamp,
-    /// Device-seconds asked for, by profile (the empty name is whole GPUs), faded until `at`.
-    asked: BTreeMap<String, u64>,
-}
-
-impl Memory {
-    pub fn note_arrival(&mut self, catalog: &Catalog, ask: &Ask, at: Timestamp) {
-        let Some(sku) = catalog.sku(&ask.sku).filter(|sku| sku.machine.model.is_some()) else {
-            return;
-        };
-        let fading = self.fading(at);
-        self.asked.values_mut().for_each(|seconds| *seconds = (*seconds as f64 * fading) as u64);
-        self.asked.retain(|_, seconds| *seconds > 0);
-        self.at = self.at.max(at);
-        let profile = sku.machine.profile(&sku.kind).map_or("", |profile| &profile.name);
-        let seconds = self.asked.entry(profile.to_owned()).or_default();
-        *seconds = seconds.saturating_add(device_seconds(ask, sku.capacity_per_node));
-    }
-
-    fn fading(&self, now: Timestamp) -> f64 {
-        (-now.since(self.at).div_duration_f64(MEMORY_SPAN)).exp()
-    }
-}
-
-fn device_seconds(ask: &Ask, most: u32) -> u64 {
-    let devices = u64::from(ask.count.min(most)) * u64::from(ask.nodes);
-    devices.saturating_mul(ask.duration.min(LONGEST_COUNTED).as_secs())
-}
-
-/// For each kind that is sold, how many requests can only be served by it or something larger.
+/// The demand on each tier: a kind that is sold, with the larger ones that can stand in for it.
 pub struct Demand {
     tiers: Vec<Tier>,
 }
 
 struct Tier {
-    lanes: Vec<usize>,
-    /// Devices in use at once, if all could have one.
+    /// One bit for each.
+    lanes: u16,
+    /// Devices in use at once, if everyone could have one.
     mean: f32,
     spread: f32,
 }
 
+/// A number of devices for each tier.
+type Tally = [f32; LANES];
+
 impl Demand {
-    pub fn of(memory: &Memory, _queue: &[Waiter<'_>], setting: &Setting<'_>) -> Self {
+    pub fn of(memory: &Memory, queue: &[Waiter<'_>], setting: &Setting<'_>) -> Self {
         let (pool, kinds) = (&setting.pool, &setting.kinds);
-        let scale = memory.fading(pool.now) / MEMORY_SPAN.as_secs_f64();
-        let means: [f32; LANES] = array::from_fn(|lane| {
-            let name = kinds.profile(lane).map_or((lane == WHOLE).then_some(""), |p| Some(&p.name));
-            let seconds = name.and_then(|name| memory.asked.get(name)).copied().unwrap_or(0);
-            (seconds as f64 * scale) as f32
-        });
-        let sold = total(setting.patterns().around(&Lanes::default()));
+        let burst = burst(queue, setting);
+        let mut means = [0.0; LANES];
+        for &lane in &kinds.sold {
+            means[lane] =
+                memory.devices_wanted(kinds.profile(lane), pool.now).max(burst[lane].into());
+        }
         let tier = |lane: usize| {
-            let lanes = kinds.servers(lane).to_vec();
-            let mean: f32 = lanes.iter().map(|&lane| means[lane]).sum();
-            Tier { lanes, mean, spread: (mean + 2.0 * means[WHOLE] + 1.0).sqrt() }
+            let servers = kinds.servers(lane).iter();
+            let mean: f32 = servers.clone().map(|&lane| means[lane]).sum();
+            let spread = (mean + EXTRA_VARIANCE_OF_WHOLE * means[WHOLE] + 1.0).sqrt();
+            Tier { lanes: servers.map(|lane| 1 << lane).sum(), mean, spread }
         };
-        Self { tiers: (0..LANES).filter(|&lane| sold[lane] > 0).map(tier).collect() }
+        Self { tiers: kinds.sold.iter().copied().map(tier).collect() }
     }
 
-    /// Roughly how many requests would be waiting, given this supply.
-    fn shortage(&self, supply: &[f32; LANES]) -> f32 {
-        let short = |tier: &Tier| {
-            let gap = tier.mean - tier.lanes.iter().map(|&lane| supply[lane]).sum::<f32>();
+    fn tally(&self, devices: &Lanes) -> Tally {
+        let mut tally = Tally::default();
+        for (lane, &count) in devices.iter().enumerate().filter(|(_, count)| **count > 0) {
+            for (sum, tier) in tally.iter_mut().zip(&self.tiers) {
+                *sum += f32::from(count * (tier.lanes >> lane & 1));
+            }
+        }
+        tally
+    }
+
+    /// Grows with the wait that this supply would bring: near 0 with plenty to spare, and as the
+    /// square of what is lacking.
+    fn shortage(&self, supply: &Tally) -> f32 {
+        let short = |(tier, supply): (&Tier, &f32)| {
+            let gap = tier.mean - supply;
             let excess = (gap + (gap * gap + 4.0 * tier.spread * tier.spread).sqrt()) / 2.0;
             excess * excess / tier.spread
         };
-        self.tiers.iter().map(short).sum()
+        self.tiers.iter().zip(supply).map(short).sum()
     }
+}
+
+/// The slices that several newcomers want at once. However brief they are, lending whole GPUs to
+/// the first few would hold up the rest.
+fn burst(queue: &[Waiter<'_>], setting: &Setting<'_>) -> Lanes {
+    let new =
+        queue.iter().filter(|waiter| waiter.promise.is_none() && waiter.ask.labels.is_empty());
+    let requests =
+        new.filter_map(|waiter| Request::of(waiter.ask, &setting.pool, &setting.kinds).ok());
+    let slices: Vec<_> = requests.filter(|r| r.shape.lane != WHOLE && r.nodes == 1).collect();
+    let wanted: Vec<_> = slices.iter().map(|r| only(r.shape.lane, r.shape.count)).collect();
+    if wanted.len() > 1 { total(&wanted) } else { Lanes::default() }
 }
 
 /// The pool's supply once every planned re-slice is done, set against its demand.
 pub struct Outlook<'o> {
     demand: &'o Demand,
     setting: &'o Setting<'o>,
-    supply: [f32; LANES],
+    supply: Tally,
     /// Each site's part of it.
-    parts: Vec<Lanes>,
+    parts: Vec<Tally>,
 }
 
 impl<'o> Outlook<'o> {
     pub fn new(demand: &'o Demand, sites: &[Site<'_>], setting: &'o Setting<'o>) -> Self {
         let settled = |site: &Site<'_>| {
-            site.tracks.iter().rfind(|t| t.draft.is_none()).map(|t| t.supply.counts())
+            let track = site.tracks.iter().rfind(|track| track.draft.is_none());
+            track.map(|track| demand.tally(&track.supply.counts())).unwrap_or_default()
         };
-        let parts: Vec<_> = sites.iter().filter_map(settled).collect();
-        let supply = parts.iter().fold([0.0; LANES], |sum, part| shift(&sum, part, 1.0));
+        let parts: Vec<_> = sites.iter().map(settled).collect();
+        let supply = parts.iter().fold(Tally::default(), |sum, part| shift(&sum, part, 1.0));
         let mut outlook = Self { demand, setting, supply, parts };
         for (index, site) in sites.iter().enumerate() {
             if let Some(draft) = &site.last().draft {
-                let filled = outlook.fill(index, draft);
-                outlook.replace(index, total(&filled.cards));
+                outlook.settle(index, draft);
             }
         }
         outlook
     }
 
-    /// The first planned layout of a site, with every card filled.
-    pub fn next_layout(&self, index: usize, site: &Site<'_>) -> Option<Draft> {
-        Some(self.fill(index, site.tracks.get(1)?.draft.as_ref()?))
+    /// Fills a site's draft, and counts on the result from here on.
+    pub fn settle(&mut self, index: usize, draft: &Draft) -> Draft {
+        let filled = self.fill(index, draft);
+        self.replace(index, self.demand.tally(&total(&filled.cards)));
+        filled
     }
 
-    /// The sites whose layouts are so far from demand that emptying them pays.
-    pub fn worth_draining(self, sites: &[Site<'_>]) -> Vec<usize> {
+    /// The sites whose layouts are so far from demand that changing them pays, emptying included.
+    pub fn worth_changing(mut self, sites: &[Site<'_>]) -> Vec<usize> {
         let now = self.setting.pool.now;
-        let before = self.demand.shortage(&self.supply);
-        let net_gain = |(index, site): (usize, &Site<'_>)| {
-            let rested = site.standing.resliced_at.is_none_or(|at| at + DAMPING <= now);
-            if site.tracks.len() > 1 || !rested || !site.may_change_layout(now) {
-                return None;
+        if self.demand.shortage(&self.supply) * PAYS_FOR_HOURS <= LEAST_SAVING {
+            return Vec::new();
+        }
+        // Among like sites, only the one that is empty soonest is worth weighing.
+        let mut alike = BTreeMap::<Lanes, Vec<usize>>::new();
+        for (index, site) in sites.iter().enumerate() {
+            let rested = site.resliced_at.is_none_or(|at| at + DAMPING <= now);
+            if site.tracks.len() == 1 && rested && site.may_change_layout(now) {
+                alike.entry(site.tracks[0].supply.counts()).or_default().push(index);
             }
-            let without = shift(&self.supply, &self.parts[index], -1.0);
-            let filled = total(&self.fill(index, &site.blank()?).cards);
-            let gain = before - self.demand.shortage(&shift(&without, &filled, 1.0));
-            let wait = site.next_reslice().since(now).div_duration_f32(HOUR);
-            let loss =
-                self.demand.shortage(&shift(&self.supply, &self.parts[index], -0.5)) - before;
-            Some((gain * 12.0 - loss * wait - 12.0, index)).filter(|(net, _)| *net > 0.0)
-        };
-        let best = sites.iter().enumerate().filter_map(net_gain).max_by(|a, b| a.0.total_cmp(&b.0));
-        best.map(|(_, index)| index).into_iter().collect()
+        }
+        let mut groups: Vec<_> = alike.into_values().collect();
+        let empty_at = |&index: &usize| (sites[index].next_reslice(), index);
+        groups.iter_mut().for_each(|group| group.sort_by_key(|index| Reverse(empty_at(index))));
+        groups.sort_by_key(|group| group.last().map(empty_at));
+        groups.truncate(MOST_CANDIDATES);
+
+        let mut drains_left = sites.len().div_ceil(NODES_PER_DRAIN).min(MOST_DRAINS);
+        let mut chosen = Vec::new();
+        loop {
+            let savings = groups.iter_mut().filter_map(|group| {
+                let index = *group.last().filter(|&&i| drains_left > 0 || sites[i].is_idle(now))?;
+                let (saving, part) = self.saving(index, &sites[index])?;
+                (saving > LEAST_SAVING).then_some((saving, part, index, group))
+            });
+            let Some((_, part, index, group)) = savings.max_by(|a, b| a.0.total_cmp(&b.0)) else {
+                return chosen;
+            };
+            chosen.extend(group.pop());
+            drains_left -= usize::from(!sites[index].is_idle(now));
+            self.replace(index, part);
+        }
     }
 
-    fn replace(&mut self, index: usize, part: Lanes) {
+    /// What the best layout for a site would save, less the cost of emptying it, and its supply.
+    fn saving(&self, index: usize, site: &Site<'_>) -> Option<(f32, Tally)> {
+        let without = |share: f32| shift(&self.supply, &self.parts[index], -share);
+        let part = self.demand.tally(&total(&self.fill(index, &site.blank()?).cards));
+        let before = self.demand.shortage(&self.supply);
+        let after = self.demand.shortage(&shift(&without(1.0), &part, 1.0));
+        // A draining node is half empty on average.
+        let meanwhile = self.demand.shortage(&without(0.5));
+        let hours = site.next_reslice().since(self.setting.pool.now).div_duration_f32(HOUR);
+        Some(((before - after) * PAYS_FOR_HOURS - (meanwhile - before) * hours, part))
+    }
+
+    fn replace(&mut self, index: usize, part: Tally) {
         self.supply = shift(&shift(&self.supply, &self.parts[index], -1.0), &part, 1.0);
         self.parts[index] = part;
     }
@@ -157,12 +190,12 @@ impl<'o> Outlook<'o> {
         let patterns = self.setting.patterns();
         let others = shift(&self.supply, &self.parts[index], -1.0);
         let mut filled = draft.clone();
-        let cost = |rest: &[f32; LANES], card: &Lanes, times: f32| {
-            let sliced = if card[WHOLE] == 0 { 0.02 * times } else { 0.0 };
-            self.demand.shortage(&shift(rest, card, times)) + sliced
-        };
-        let cheapest = |rest: &[f32; LANES], times: f32, cards: &mut dyn Iterator<Item = Lanes>| {
-            let costs = cards.map(|card| (cost(rest, &card, times), card));
+        let cheapest = |rest: &Tally, times: f32, cards: &mut dyn Iterator<Item = Lanes>| {
+            let cost = |card: &Lanes| {
+                let sliced = if card[WHOLE] == 0 { SLICING_COST * times } else { 0.0 };
+                self.demand.shortage(&shift(rest, &self.demand.tally(card), times)) + sliced
+            };
+            let costs = cards.map(|card| (cost(&card), card));
             costs.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Lanes::default(), |(_, card)| card)
         };
         if draft.strategy == Strategy::Single {
@@ -178,18 +211,18 @@ impl<'o> Outlook<'o> {
         for (card, needs) in filled.cards.iter_mut().zip(&draft.cards) {
             *card = patterns.around(needs).next().copied().unwrap_or(*needs);
         }
-        let mut supply = shift(&others, &total(&filled.cards), 1.0);
+        let mut supply = shift(&others, &self.demand.tally(&total(&filled.cards)), 1.0);
         for _ in 0..2 {
             for (card, needs) in filled.cards.iter_mut().zip(&draft.cards) {
-                let rest = shift(&supply, card, -1.0);
+                let rest = shift(&supply, &self.demand.tally(card), -1.0);
                 *card = cheapest(&rest, 1.0, &mut patterns.around(needs).copied());
-                supply = shift(&rest, card, 1.0);
+                supply = shift(&rest, &self.demand.tally(card), 1.0);
             }
         }
         filled
     }
 }
 
-fn shift(supply: &[f32; LANES], by: &Lanes, times: f32) -> [f32; LANES] {
-    array::from_fn(|lane| supply[lane] + f32::from(by[lane]) * times)
+fn shift(supply: &Tally, by: &Tally, times: f32) -> Tally {
+    array::from_fn(|tier| supply[tier] + by[tier] * times)
 }

@@ -2,23 +2,25 @@
 
 use std::array;
 
-use super::Pool;
-use super::kinds::{Kinds, LANES, Lanes, WHOLE, narrow};
-use crate::catalog::DeviceKind;
+use super::kinds::{Kinds, LANES, Lanes, WHOLE, narrow, only, total};
+use crate::catalog::{Catalog, Machine};
 use crate::fleet::Strategy;
 use crate::layout::{CardLayout, NodeLayout};
 
-/// The fullest ways to fill a card with what the pool sells, the whole GPU first.
+/// The fullest ways to fill a card with what a pool sells, the whole GPU first.
+pub fn fullest_cards(catalog: &Catalog, machine: &Machine) -> Vec<CardLayout> {
+    let kinds = Kinds::of(catalog, machine);
+    Patterns::of(machine, &kinds).0.iter().map(|card| card_layout(card, &kinds)).collect()
+}
+
+/// As [`fullest_cards`].
 pub struct Patterns(Vec<Lanes>);
 
 impl Patterns {
-    pub fn of(pool: &Pool<'_>, kinds: &Kinds) -> Self {
-        let sold = pool.catalog.skus_of(&pool.machine.name).filter_map(|sku| match &sku.kind {
-            DeviceKind::Slice(profile) => Some(profile.as_str()),
-            DeviceKind::Gpu | DeviceKind::Slot => None,
-        });
-        let sold: Vec<_> = sold.collect();
-        let sliced = pool.machine.model.map(|model| CardLayout::all_of(model, &sold));
+    pub fn of(machine: &Machine, kinds: &Kinds) -> Self {
+        let sold = kinds.sold.iter().filter_map(|&lane| kinds.profile(lane));
+        let sold: Vec<_> = sold.map(|profile| profile.name.as_str()).collect();
+        let sliced = machine.model.map(|model| CardLayout::all_of(model, &sold));
         let all: Vec<_> = [CardLayout::Whole]
             .into_iter()
             .chain(sliced.into_iter().flatten())
@@ -48,15 +50,6 @@ impl Patterns {
 
 fn covers(pattern: &Lanes, card: &Lanes) -> bool {
     pattern.iter().zip(card).fold(true, |all, (has, needs)| all & (has >= needs))
-}
-
-fn only(lane: usize, count: u16) -> Lanes {
-    array::from_fn(|other| if other == lane { count } else { 0 })
-}
-
-pub fn total<'l>(cards: impl IntoIterator<Item = &'l Lanes>) -> Lanes {
-    let add = |sum: Lanes, card: &Lanes| array::from_fn(|l| sum[l].saturating_add(card[l]));
-    cards.into_iter().fold(Lanes::default(), add)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,14 +97,14 @@ impl Draft {
 
     /// Its cards, the whole ones first.
     pub fn layout(&self, kinds: &Kinds) -> NodeLayout {
-        let layout = |card: &Lanes| match card[WHOLE] {
-            0 => CardLayout::sliced(
-                (0..LANES).filter_map(|lane| Some((&kinds.profile(lane)?.name, card[lane].into()))),
-            ),
-            _ => CardLayout::Whole,
-        };
-        let mut cards: Vec<_> = self.cards.iter().map(layout).collect();
+        let mut cards: Vec<_> = self.cards.iter().map(|card| card_layout(card, kinds)).collect();
         cards.sort();
         NodeLayout(cards)
     }
+}
+
+fn card_layout(card: &Lanes, kinds: &Kinds) -> CardLayout {
+    let slices =
+        (0..LANES).filter_map(|lane| Some((&kinds.profile(lane)?.name, card[lane].into())));
+    if card[WHOLE] == 0 { CardLayout::sliced(slices) } else { CardLayout::Whole }
 }

@@ -30,7 +30,7 @@ impl<'e, 'a> Explainer<'e, 'a> {
     pub fn why_later(&mut self, waiter: &Waiter<'_>, booking: &Booking<'a>) -> WaitReason {
         let Request { shape, nodes, .. } = booking.request;
         let board = self.board;
-        let sites = board.sites();
+        let sites = &board.sites;
         if booking.seats.iter().any(|s| s.track > 0 || sites[s.site].present().is_none()) {
             return WaitReason::Reslice;
         }
@@ -113,7 +113,7 @@ fn diagnose(request: &Request<'_>, board: &Board<'_>) -> Result<WaitReason, u16>
         };
         has.max(site.most_by_reslicing(shape.lane, &board.setting)) >= shape.count
     };
-    let serving = || board.sites().iter().filter(|site| shape.selects(site.node));
+    let serving = || board.sites.iter().filter(|site| shape.selects(site.node));
     let unsliced = shape.lane != WHOLE && most == 0 && !nodes.iter().any(reslices);
     Ok(match most_in_one_zone(serving().filter(but_for_others).map(|site| site.node)) {
         0 if unsliced && serving().next().is_some() => WaitReason::NoProfile,

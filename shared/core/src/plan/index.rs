@@ -4,12 +4,13 @@
 //! earlier one, so the earliest that is long enough is a binary search away.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::mem;
 use std::time::Duration;
 
 use super::request::Shape;
-use super::site::{Setting, Site};
+use super::setting::Setting;
+use super::site::Site;
 use super::track::Rank;
 use crate::time::Timestamp;
 
@@ -21,6 +22,12 @@ struct Opening {
     length_millis: Reverse<u64>,
 }
 
+impl Opening {
+    fn outlasts(&self, other: &Self) -> bool {
+        self.length_millis.0 > other.length_millis.0
+    }
+}
+
 pub struct Index {
     /// Entry `n` is above `2n` and `2n + 1`; the second half are the sites.
     fronts: Vec<Vec<Opening>>,
@@ -29,15 +36,24 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn new(shape: &Shape<'_>, sites: &[Site<'_>], seen: usize, setting: &Setting<'_>) -> Self {
-        let mut index = Self { fronts: vec![Vec::new(); 2 * sites.len()], seen };
+    /// One for each shape. They are built together, so that each site is read from memory once.
+    pub fn build<'a>(
+        shapes: impl Iterator<Item = Shape<'a>>,
+        sites: &[Site<'_>],
+        seen: usize,
+        setting: &Setting<'_>,
+    ) -> BTreeMap<Shape<'a>, Self> {
+        let empty = |shape| (shape, Self { fronts: vec![Vec::new(); 2 * sites.len()], seen });
+        let mut indexes: BTreeMap<_, _> = shapes.map(empty).collect();
         for site in 0..sites.len() {
-            index.read_site(site, shape, sites, setting);
+            indexes
+                .iter_mut()
+                .for_each(|(shape, index)| index.read_site(site, shape, sites, setting));
         }
-        for entry in (1..sites.len()).rev() {
-            index.merge_into(entry);
+        for index in indexes.values_mut() {
+            (1..sites.len()).rev().for_each(|entry| _ = index.merge_into(entry));
         }
-        index
+        indexes
     }
 
     /// `changed` lists every site that has been booked, in order.
@@ -67,14 +83,15 @@ impl Index {
         };
         let sites = self.fronts.len() / 2;
         let mut heap = BinaryHeap::from_iter(first_long_enough(1));
+        let (mut entry, mut top) = (0, 0);
         std::iter::from_fn(move || {
-            let Reverse((opening, top)) = heap.pop()?;
-            // The rest of this subtree is what hangs off the path down to the winner.
-            let mut entry = sites + opening.site as usize;
+            // The rest of the last winner's subtree is what hangs off the path down to it.
             while entry != top {
                 heap.extend(first_long_enough(entry ^ 1));
                 entry /= 2;
             }
+            let Reverse((opening, subtree)) = heap.pop()?;
+            (entry, top) = (sites + opening.site as usize, subtree);
             Some((opening.start, opening.site as usize))
         })
     }
@@ -93,7 +110,8 @@ impl Index {
             let length = if endless { u64::MAX } else { end.since(start).as_millis() as u64 };
             front.push(Opening { start, rank, site: site as u32, length_millis: Reverse(length) });
         });
-        keep_front(front);
+        front.sort_unstable();
+        front.dedup_by(|later, earlier| !later.outlasts(earlier));
     }
 
     /// Whether the entry changed.
@@ -101,22 +119,21 @@ impl Index {
         // Entry 0 is above nothing, and serves as scratch space.
         let mut merged = mem::take(&mut self.fronts[0]);
         merged.clear();
-        merged.extend(&self.fronts[2 * entry]);
-        merged.extend(&self.fronts[2 * entry + 1]);
-        keep_front(&mut merged);
+        let (mut left, mut right) = (&self.fronts[2 * entry][..], &self.fronts[2 * entry + 1][..]);
+        while !left.is_empty() || !right.is_empty() {
+            if left.is_empty() || right.first().is_some_and(|first| *first < left[0]) {
+                mem::swap(&mut left, &mut right);
+            }
+            if merged.last().is_none_or(|last| left[0].outlasts(last)) {
+                merged.push(left[0]);
+            }
+            left = &left[1..];
+        }
         let changed = merged != self.fronts[entry];
-        self.fronts[entry].clone_from(&merged);
+        if changed {
+            self.fronts[entry].clone_from(&merged);
+        }
         self.fronts[0] = merged;
         changed
     }
-}
-
-fn keep_front(openings: &mut Vec<Opening>) {
-    openings.sort_unstable();
-    let mut longest = 0;
-    openings.retain(|opening| {
-        let longer = opening.length_millis.0 > longest;
-        longest = longest.max(opening.length_millis.0);
-        longer
-    });
 }

@@ -2,7 +2,7 @@
 
 use std::array;
 
-use crate::catalog::{DeviceKind, Machine};
+use crate::catalog::{Catalog, DeviceKind, Machine};
 use crate::geometry::Profile;
 
 /// More than any model has profiles, and as many as a node can have cards.
@@ -17,12 +17,14 @@ pub struct Kinds {
     profiles: &'static [Profile],
     /// In compute slices.
     pub sizes: Lanes,
+    /// The lanes that have a SKU, in order.
+    pub sold: Vec<usize>,
     /// For each lane, itself and then those that can stand in for it, smallest first.
     servers: [Vec<usize>; LANES],
 }
 
 impl Kinds {
-    pub fn of(machine: &Machine) -> Self {
+    pub fn of(catalog: &Catalog, machine: &Machine) -> Self {
         let profiles = machine.model.map_or(&[][..], |model| &model.profiles);
         let profile = |lane: usize| profiles.get(lane.checked_sub(1)?);
         let whole = machine.model.map_or(1, |model| model.compute_slices);
@@ -35,7 +37,12 @@ impl Kinds {
                 .chain([WHOLE])
                 .collect(),
         });
-        Self { profiles, sizes, servers }
+        let mut kinds = Self { profiles, sizes, servers, sold: Vec::new() };
+        let is_sold = |&lane: &usize| {
+            catalog.skus_of(&machine.name).any(|sku| kinds.lane(&sku.kind) == Some(lane))
+        };
+        kinds.sold = (0..=profiles.len()).filter(is_sold).collect();
+        kinds
     }
 
     pub fn lane(&self, kind: &DeviceKind) -> Option<usize> {
@@ -45,6 +52,12 @@ impl Kinds {
                 self.profiles.iter().position(|profile| profile.name == *name).map(|at| at + 1)
             }
         }
+    }
+
+    /// As [`Self::lane`], among the kinds that have a SKU.
+    pub fn sold_lane(&self, kind: &DeviceKind) -> Option<usize> {
+        let DeviceKind::Slice(name) = kind else { return Some(WHOLE) };
+        self.sold.iter().copied().find(|&lane| self.profile(lane).is_some_and(|p| p.name == *name))
     }
 
     pub fn profile(&self, lane: usize) -> Option<&'static Profile> {
@@ -82,4 +95,13 @@ fn stands_in(offered: &Profile, asked: &Profile) -> bool {
 
 pub fn narrow(count: impl TryInto<u16>) -> u16 {
     count.try_into().unwrap_or(u16::MAX)
+}
+
+pub fn only(lane: usize, count: u16) -> Lanes {
+    array::from_fn(|other| if other == lane { count } else { 0 })
+}
+
+pub fn total<'l>(cards: impl IntoIterator<Item = &'l Lanes>) -> Lanes {
+    let add = |sum: Lanes, card: &Lanes| array::from_fn(|l| sum[l].saturating_add(card[l]));
+    cards.into_iter().fold(Lanes::default(), add)
 }

@@ -7,15 +7,20 @@
 
 mod board;
 mod cards;
+mod claims;
 mod demand;
 mod draft;
 mod explain;
 mod extension;
 mod index;
 mod kinds;
+mod memory;
 mod offers;
 mod placement;
 mod request;
+mod reslicing;
+mod search;
+mod setting;
 mod site;
 mod timeline;
 mod track;
@@ -23,12 +28,13 @@ mod types;
 
 use std::time::Duration;
 
-pub use demand::Memory;
+pub(crate) use board::Board;
+pub(crate) use draft::fullest_cards;
 pub use extension::latest_end;
+pub use memory::Memory;
 pub use offers::offers;
 pub use types::*;
 
-use self::board::Board;
 use self::explain::Explainer;
 use crate::time::{SECOND, Timestamp};
 
@@ -37,22 +43,25 @@ const MOMENT: Duration = SECOND;
 /// How soon to look again when waiters depend on pods whose end no claim will announce.
 const LEAVING_REVIEW: Duration = Duration::from_secs(10);
 
-pub fn plan<'a>(pool: &Pool<'a>) -> Plan {
+pub fn plan(pool: &Pool<'_>) -> Plan {
     let mut board = Board::new(pool);
     let bookings = board.book_queue(pool.queue);
     let reslices = board.begin_reslices();
 
     let mut explainer = Explainer::new(pool, &board);
-    let decide = |(waiter, booking): (&Waiter<'a>, _)| match booking {
-        Some(booking) if board.starts_now(&booking) => Decision::Start(board.placements(&booking)),
-        Some(booking) => Decision::Wait {
-            start: Some(booking.start),
-            reason: explainer.why_later(waiter, &booking),
-            promise: Some(board.promise(booking)),
-        },
-        None => explainer.why_unbooked(waiter.ask),
-    };
-    let decisions: Vec<_> = pool.queue.iter().zip(bookings).map(decide).collect();
+    let decisions: Vec<_> = (pool.queue.iter().zip(bookings))
+        .map(|(waiter, booking)| match booking {
+            Some(booking) if board.starts_now(&booking) => {
+                Decision::Start(board.placements(&booking))
+            }
+            Some(booking) => Decision::Wait {
+                start: Some(booking.start),
+                reason: explainer.why_later(waiter, &booking),
+                promise: Some(board.promise(booking)),
+            },
+            None => explainer.why_unbooked(waiter.ask),
+        })
+        .collect();
 
     let waits = decisions.iter().any(|decision| matches!(decision, Decision::Wait { .. }));
     let review_at = waits.then(|| review_time(pool, &board)).flatten();
@@ -64,8 +73,8 @@ fn review_time(pool: &Pool<'_>, board: &Board<'_>) -> Option<Timestamp> {
     let retries = pool.queue.iter().flat_map(|waiter| {
         waiter.shunned.iter().map(|(_, until)| *until).chain([waiter.not_before])
     });
-    let layouts = board.sites().iter().flat_map(|site| site.layout_times());
-    let leaving = board.sites().iter().any(|site| site.has_leaving);
+    let layouts = board.sites.iter().flat_map(|site| site.layout_times());
+    let leaving = board.sites.iter().any(|site| site.has_leaving);
     retries
         .chain(layouts)
         .chain(leaving.then_some(pool.now + LEAVING_REVIEW))

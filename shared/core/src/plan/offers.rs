@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::board::{Board, Terms};
+use super::board::Board;
 use super::kinds::Lanes;
 use super::request::{Request, Shape};
+use super::search::Terms;
 use super::site::Site;
 use super::timeline::Load;
-use super::track::{Supply, Track};
+use super::track::Track;
 use super::{Offer, Pool};
 use crate::catalog::{DeviceKind, Sku};
 use crate::time::Timestamp;
@@ -42,7 +43,7 @@ fn count_devices(sku: &Sku, board: &Board<'_>, terms: Terms<'_>) -> Offer {
     let one = Shape::new(sku, 1, None, &NO_LABELS, &setting.kinds);
     let end = pool.now + pool.allowances.span(SHORTEST);
     let mut offer = Offer { sku: sku.name.clone(), ..Offer::default() };
-    for site in board.sites() {
+    for site in &board.sites {
         let Some(track) = site.present() else { continue };
         let pod = setting.pod(&one, site.node);
         let total = u32::from(in_service(site, track, one.lane, board));
@@ -66,9 +67,9 @@ fn count_devices(sku: &Sku, board: &Board<'_>, terms: Terms<'_>) -> Offer {
 
 /// A site's devices of a lane, whoever holds them.
 fn in_service(site: &Site<'_>, track: &Track<'_>, lane: usize, board: &Board<'_>) -> u16 {
-    match &track.supply {
-        Supply::Listed(cards) => cards.room(lane, Lanes::default()),
-        Supply::Counted(_) => board.setting.devices_on(site.node, lane),
+    match track.supply.cards() {
+        Some(cards) => cards.room(lane, Lanes::default()),
+        None => board.setting.devices_on(site.node, lane),
     }
 }
 
@@ -86,7 +87,7 @@ fn pods_that_fit(site: &Site<'_>, held: &Load, pod: &Load, devices: u16) -> u32 
 
 fn find_starts(offer: &mut Offer, sku: &Sku, board: &mut Board<'_>, terms: Terms<'_>) {
     let pool = board.setting.pool;
-    let (per_node, sites) = (sku.capacity_per_node, board.sites().len() as u32);
+    let (per_node, sites) = (sku.capacity_per_node, board.sites.len() as u32);
     let span = pool.allowances.span(DEFAULT_LENGTH);
     let mut start_of = |count: u32, nodes: u32| -> Option<Timestamp> {
         let shape = Shape::new(sku, count, None, &NO_LABELS, &board.setting.kinds);

@@ -20,7 +20,7 @@ impl Board<'_> {
 
     fn placement(&self, seat: &Seat, shape: &Shape<'_>) -> Placement {
         let (machine, kinds) = (self.setting.pool.machine, &self.setting.kinds);
-        let site = &self.sites()[seat.site];
+        let site = &self.sites[seat.site];
         let node = site.node;
         let (kind, grant) = match (&node.devices, &site.tracks[seat.track].supply) {
             (_, Supply::Listed(cards)) => {

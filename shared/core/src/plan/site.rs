@@ -1,59 +1,25 @@
 //! One node's future: its present layout, then each that is planned, with their bookings.
 
-use std::cell::OnceCell;
 use std::time::Duration;
 
 use super::cards::Cards;
-use super::draft::{Draft, Patterns};
-use super::kinds::{Kinds, Lanes, WHOLE, narrow};
+use super::claims::{self, Held};
+use super::draft::Draft;
+use super::kinds::{Kinds, Lanes, WHOLE, narrow, only};
 use super::request::Shape;
-use super::timeline::{Load, Timeline, Window};
+use super::setting::Setting;
+use super::timeline::{Load, Window};
 use super::track::{Rank, Supply, Track};
-use super::{Claim, Fence, Grant, MOMENT, Pool, Standing};
+use super::{Fence, MOMENT, Standing};
 use crate::catalog::Policy;
 use crate::fleet::{Devices, Node, Strategy};
 use crate::time::Timestamp;
 
-/// What all of a pool's sites have in common.
-pub struct Setting<'a> {
-    pub pool: Pool<'a>,
-    pub kinds: Kinds,
-    patterns: OnceCell<Patterns>,
-}
-
-impl<'a> Setting<'a> {
-    pub fn new(pool: &Pool<'a>) -> Self {
-        Self { pool: *pool, kinds: Kinds::of(pool.machine), patterns: OnceCell::new() }
-    }
-
-    pub fn patterns(&self) -> &Patterns {
-        self.patterns.get_or_init(|| Patterns::of(&self.pool, &self.kinds))
-    }
-
-    pub fn reslice_time(&self) -> Duration {
-        self.pool.allowances.reslice.max(MOMENT)
-    }
-
-    /// How many devices of a lane a node could hand out if nobody held any.
-    pub fn devices_on(&self, node: &Node, lane: usize) -> u16 {
-        match &node.devices {
-            Devices::Slots(_) => narrow(self.pool.machine.slots),
-            Devices::Counted(stock) => {
-                self.kinds.tally(stock.iter().map(|stock| (&stock.kind, stock.usable)))[lane]
-            }
-            Devices::Listed(cards) => Cards::new(cards, &self.kinds).room(lane, Lanes::default()),
-        }
-    }
-
-    pub fn pod(&self, shape: &Shape<'_>, node: &Node) -> Load {
-        Load::pod(&shape.share(node, self.pool.machine, &self.kinds).requests())
-    }
-}
-
 /// A node that is in service, or will be once it has been re-sliced.
 pub struct Site<'a> {
     pub node: &'a Node,
-    pub standing: &'a Standing,
+    standing: &'a Standing,
+    pub resliced_at: Option<Timestamp>,
     /// In order of time; never empty.
     pub tracks: Vec<Track<'a>>,
     /// Set if the planner may give it another layout once its bookings have ended.
@@ -90,15 +56,13 @@ impl<'a> Site<'a> {
     pub fn new(
         node: &'a Node,
         standing: &'a Standing,
-        claims: &[&Claim<'_>],
+        claims: &[Held<'_>],
         setting: &Setting<'_>,
     ) -> Option<Self> {
         let (kinds, now) = (&setting.kinds, setting.pool.now);
         let (supply, leaving) = match &node.devices {
             Devices::Slots(slots) => {
-                let mut supply = Lanes::default();
-                supply[WHOLE] = narrow(*slots);
-                (Supply::Counted(supply), Lanes::default())
+                (Supply::Counted(only(WHOLE, narrow(*slots))), Lanes::default())
             }
             Devices::Counted(stock) => {
                 let ours = stock.iter().map(|s| (&s.kind, s.usable.saturating_sub(s.foreign)));
@@ -111,8 +75,8 @@ impl<'a> Site<'a> {
                 (Supply::Listed(Box::new(cards)), leaving)
             }
         };
-        let mut track = Track::new(supply, now);
-        hold_claims(&mut track, claims, setting);
+        let timeline = claims::timeline(claims, supply.cards(), now);
+        let mut track = Track { supply, timeline, closes: Timestamp::NEVER, draft: None };
         let has_leaving = leaving != Lanes::default();
         if has_leaving {
             track.timeline.hold(now, now + MOMENT, &Load { devices: leaving, ..Load::default() });
@@ -125,13 +89,29 @@ impl<'a> Site<'a> {
                 let tail = track.timeline.tail();
                 let ready = if tail > now { tail + setting.reslice_time() } else { now + MOMENT };
                 let supply = kinds.tally(layout.devices().iter().map(|(kind, n)| (kind, *n)));
-                track = Track::new(Supply::Counted(supply), ready.max(*ready_at));
+                track = Track::planned(supply, ready.max(*ready_at), None);
             }
             _ => return None,
         }
         let can_slice = !shared && setting.pool.machine.model.is_some();
         let reslicing = node.on_demand.filter(|_| can_slice);
-        Some(Self { node, standing, tracks: vec![track], reslicing, has_leaving })
+        Some(Self {
+            node,
+            standing,
+            resliced_at: standing.resliced_at,
+            tracks: vec![track],
+            reslicing,
+            has_leaving,
+        })
+    }
+
+    /// Moves on to a later time, as if every re-slice so far had gone as planned.
+    pub fn advance(&mut self, now: Timestamp) {
+        while self.tracks.get(1).is_some_and(|next| next.timeline.start() <= now) {
+            self.tracks.remove(0);
+            self.resliced_at = Some(self.tracks[0].timeline.start());
+        }
+        self.tracks[0].timeline.advance(now);
     }
 
     /// The layout that the node has now, unless it is being re-sliced.
@@ -197,8 +177,7 @@ impl<'a> Site<'a> {
         };
         self.tracks.iter().enumerate().find_map(on_track).or_else(|| {
             let (ready, rank) = self.after_reslice(shape, &pod, setting)?;
-            let mut devices = Lanes::default();
-            devices[shape.lane] = shape.count;
+            let devices = only(shape.lane, shape.count);
             let (start, track) = (ready.max(query.from), self.tracks.len());
             Some(Seat { start, rank, site, track, lane: shape.lane, devices })
         })
@@ -260,11 +239,10 @@ impl<'a> Site<'a> {
     /// Ends the last layout with its last booking, and adds a blank one.
     pub fn plan_reslice(&mut self, setting: &Setting<'_>) {
         let (Some(draft), begins) = (self.blank(), self.next_reslice()) else { return };
-        let supply = Supply::Counted(draft.reach(setting.patterns()));
-        let timeline = Timeline::new(begins + setting.reslice_time(), false);
         let last = self.tracks.len() - 1;
         self.tracks[last].closes = begins;
-        self.tracks.push(Track { supply, timeline, closes: Timestamp::NEVER, draft: Some(draft) });
+        let ready = begins + setting.reslice_time();
+        self.tracks.push(Track::planned(draft.reach(setting.patterns()), ready, Some(draft)));
     }
 
     pub fn blank(&self) -> Option<Draft> {
@@ -346,40 +324,5 @@ fn has_foreign(node: &Node) -> bool {
         Devices::Slots(_) => false,
         Devices::Counted(stock) => stock.iter().any(|stock| stock.foreign > 0),
         Devices::Listed(cards) => cards.iter().any(|card| card.foreign != 0),
-    }
-}
-
-/// What the scheduler has allocated is held first, since the other claims' picks are a forecast.
-fn hold_claims(track: &mut Track<'_>, claims: &[&Claim<'_>], setting: &Setting<'_>) {
-    let (kinds, now) = (&setting.kinds, setting.pool.now);
-    let Track { supply, timeline, .. } = track;
-    let hold = |timeline: &mut Timeline, claim: &Claim<'_>, devices| {
-        let load = Load { devices, ..Load::pod(&claim.placement.requests) };
-        timeline.hold(now, if claim.until > now { claim.until } else { now + MOMENT }, &load);
-    };
-    let Supply::Listed(cards) = supply else {
-        for claim in claims {
-            hold(timeline, claim, kinds.tally([(&claim.placement.kind, claim.placement.count)]));
-        }
-        return;
-    };
-    let mut forecast = Vec::new();
-    for claim in claims {
-        match setting.pool.fleet.allocated.get(claim.id).filter(|picks| !picks.is_empty()) {
-            Some(picks) => hold(timeline, claim, cards.locate(picks, None, None)),
-            None => forecast.push(claim),
-        }
-    }
-    for claim in forecast {
-        let lane = kinds.lane(&claim.placement.kind);
-        let taken = cards.taken(&timeline.steps()[0].load);
-        let devices = match (&claim.placement.grant, lane) {
-            (Grant::Picked(picks), _) => cards.locate(picks, lane, Some(&taken)),
-            (_, Some(lane)) => {
-                cards.choose(lane, narrow(claim.placement.count), Policy::Packed, taken).picked
-            }
-            (_, None) => Lanes::default(),
-        };
-        hold(timeline, claim, devices);
     }
 }

@@ -4,6 +4,9 @@ use super::kinds::Lanes;
 use crate::fleet::Compute;
 use crate::time::Timestamp;
 
+/// Room for the first few bookings.
+const SPARE_STEPS: usize = 4;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     /// Counts by kind, or footprints by card.
@@ -79,8 +82,27 @@ pub struct Window {
 }
 
 impl Timeline {
-    pub fn new(start: Timestamp, by_card: bool) -> Self {
-        Self { steps: vec![Step { at: start, load: Load::default() }], by_card }
+    /// With loads that are held from the start, each until its own later time.
+    pub fn holding(
+        start: Timestamp,
+        loads: impl ExactSizeIterator<Item = (Timestamp, Load)>,
+        by_card: bool,
+    ) -> Self {
+        let mut steps = Vec::with_capacity(loads.len() + SPARE_STEPS);
+        steps.push(Step { at: start, load: Load::default() });
+        steps.extend(loads.map(|(at, load)| Step { at, load }));
+        steps.sort_unstable_by_key(|step| step.at);
+        // So far each step has what ends there. It should have all that ends after it.
+        let mut later = Load::default();
+        for step in steps.iter_mut().rev() {
+            let ending = std::mem::replace(&mut step.load, later);
+            later.add(&ending, by_card);
+        }
+        steps.dedup_by(|second, first| {
+            first.load = if first.at == second.at { second.load } else { first.load };
+            first.at == second.at
+        });
+        Self { steps, by_card }
     }
 
     pub fn steps(&self) -> &[Step] {
@@ -94,6 +116,14 @@ impl Timeline {
     /// When the last thing on it ends.
     pub fn tail(&self) -> Timestamp {
         self.steps[self.steps.len() - 1].at
+    }
+
+    /// Forgets what came before `now`.
+    pub fn advance(&mut self, now: Timestamp) {
+        if self.start() < now {
+            self.steps.drain(..self.step_at(now));
+            self.steps[0].at = now;
+        }
     }
 
     pub fn hold(&mut self, from: Timestamp, until: Timestamp, load: &Load) {

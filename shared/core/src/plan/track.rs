@@ -4,13 +4,12 @@ use std::array;
 
 use super::cards::{Cards, Choice};
 use super::draft::Draft;
-use super::kinds::{Kinds, Lanes, WHOLE};
+use super::kinds::{Kinds, Lanes, WHOLE, only};
 use super::request::Shape;
 use super::timeline::{Load, Timeline};
 use crate::catalog::Policy;
 use crate::time::Timestamp;
 
-#[derive(Clone)]
 pub struct Track<'a> {
     pub supply: Supply<'a>,
     pub timeline: Timeline,
@@ -20,7 +19,6 @@ pub struct Track<'a> {
     pub draft: Option<Draft>,
 }
 
-#[derive(Clone)]
 pub enum Supply<'a> {
     /// How many of each kind are ours to book.
     Counted(Lanes),
@@ -44,10 +42,11 @@ pub struct Rank {
     pub slack: u16,
 }
 
-impl<'a> Track<'a> {
-    pub fn new(supply: Supply<'a>, start: Timestamp) -> Self {
-        let timeline = Timeline::new(start, matches!(supply, Supply::Listed(_)));
-        Self { supply, timeline, closes: Timestamp::NEVER, draft: None }
+impl Track<'_> {
+    /// A layout that the node will have from `ready` on.
+    pub fn planned(supply: Lanes, ready: Timestamp, draft: Option<Draft>) -> Self {
+        let timeline = Timeline::holding(ready, std::iter::empty(), false);
+        Self { supply: Supply::Counted(supply), timeline, closes: Timestamp::NEVER, draft }
     }
 
     /// Holds what was chosen from `from` until `until`.
@@ -60,7 +59,14 @@ impl<'a> Track<'a> {
     }
 }
 
-impl Supply<'_> {
+impl<'a> Supply<'a> {
+    pub fn cards(&self) -> Option<&Cards<'a>> {
+        match self {
+            Self::Counted(_) => None,
+            Self::Listed(cards) => Some(cards),
+        }
+    }
+
     /// How many more devices of a lane fit in a window with this peak.
     pub fn room(&self, lane: usize, peak: &Load) -> u16 {
         match self {
@@ -93,8 +99,7 @@ impl Supply<'_> {
                 let sizes =
                     free.iter().zip(kinds.sizes).map(|(free, size)| free.saturating_mul(size));
                 let slack = sizes.fold(0, u16::saturating_add);
-                let mut devices = Lanes::default();
-                devices[lane] = shape.count;
+                let devices = only(lane, shape.count);
                 (devices, Rank { blind: shape.policy() != Policy::Packed, slack, ..rank })
             }
             Self::Listed(cards) => {

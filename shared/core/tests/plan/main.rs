@@ -6,5 +6,6 @@ mod offers;
 mod on_demand;
 mod properties;
 mod queue;
+mod replays;
 mod sizing;
 mod world;
