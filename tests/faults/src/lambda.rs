@@ -87,7 +87,7 @@ pub async fn invoke(world: &Rc<World>, function: Function, event: Value) -> Opti
 }
 
 /// A warm process, whose cached ledgers may be old, or a cold one.
-fn process(world: &Rc<World>, function: Function) -> (Service, Link) {
+pub fn process(world: &Rc<World>, function: Function) -> (Service, Link) {
     let idle = &mut world.lambda.borrow_mut().idle;
     let warm: Vec<_> = (0..idle.len()).filter(|&index| idle[index].0 == function).collect();
     if !warm.is_empty() && world.chance(0.95) {

@@ -5,7 +5,9 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use gpuslice_control::reconcile::declarations;
 use gpuslice_core::catalog::Catalog;
+use gpuslice_core::layout::declared::LayoutFile;
 use gpuslice_core::time::{MINUTE, SECOND};
 use gpuslice_platform::ports::{Group, Kind, Queue};
 use gpuslice_platform::settings::Settings;
@@ -129,7 +131,17 @@ fn build_fleet(world: &Rc<World>) -> Vec<Ask> {
     nodes::add(world, "whole-1", "h100", &whole, json!({}));
     let mut asks = vec![("h100", 1, 1), ("h100", 4, 1), ("h100", 5, 1), ("h100", 8, 1)];
     match world.between(0..5) {
-        0 => {}
+        0 if world.chance(0.5) => {}
+        0 => {
+            nodes::add(
+                world,
+                "declared",
+                "h100",
+                &whole,
+                json!({ "nvidia.com/mig.config.state": "success" }),
+            );
+            world.spawn(declare_layout);
+        }
         1 => {
             nodes::add(world, "whole-2", "h100", &whole, json!({}));
             asks.extend([("h100", 8, 2), ("h100", 4, 2)]);
@@ -169,6 +181,19 @@ fn build_fleet(world: &Rc<World>) -> Vec<Ask> {
         }
     }
     asks
+}
+
+/// An operator has a node sliced, whoever is on it.
+async fn declare_layout(world: &Rc<World>) {
+    world.sleep_ms(0..60_000).await;
+    world.note("declared layout", String::new);
+    let file = LayoutFile::parse("assign: [{ node: declared, layout: all-balanced }]")
+        .expect("the file is valid");
+    let declared = file.declarations(&world.catalog, "", world.now()).expect("the layout fits");
+    let (service, _) = lambda::process(world, Function::Reconciler);
+    while declarations::store(&service, &declared).await.is_err() {
+        world.sleep_ms(1000..2000).await;
+    }
 }
 
 fn new_id(world: &World) -> String {

@@ -27,6 +27,7 @@ fn invariants_hold(seeds: Range<u64>) {
         "node loss",
         "pod unschedulable",
         "re-slice",
+        "declared layout",
         "node launched",
         "node retired",
     ];
