@@ -11,6 +11,7 @@ use gpuslice_platform::wire::time;
 use serde_json::Value;
 
 use crate::cluster::{all, name_of};
+use crate::disks;
 use crate::nodes::{devices_in, pods_on, requests_of};
 use crate::tables::items_of;
 use crate::world::World;
@@ -22,7 +23,7 @@ pub struct Expectations {
     /// By reservation ID.
     pub requests: BTreeMap<String, Expected>,
     /// The ledger's reservations, by item.
-    ledger: BTreeMap<Key, Reservation>,
+    pub ledger: BTreeMap<Key, Reservation>,
 }
 
 #[derive(Clone, Debug)]
@@ -60,10 +61,13 @@ pub fn item_changed(world: &World, key: &Key, old: Option<&Item>, new: Option<&I
         }
         Table::Ledger if key.hash.starts_with("pool#") => {
             let body = new.map(|item| decode::<Value>(item).expect("the ledger is readable"));
-            let reservation =
+            let reservation: Option<Reservation> =
                 body.and_then(|mut body| serde_json::from_value(body["reservation"].take()).ok());
             let ledger = &mut world.expected.borrow_mut().ledger;
-            ledger.remove(key);
+            let attempt = ledger.remove(key).map_or(0, |old| old.attempt);
+            if let Some(starter) = reservation.as_ref().filter(|new| new.attempt > attempt) {
+                disks::claim_made(world, &key.hash["pool#".len()..], starter);
+            }
             ledger.extend(reservation.map(|reservation| (key.clone(), reservation)));
         }
         Table::Ledger | Table::Disks => {}
@@ -218,7 +222,8 @@ pub fn outcomes(world: &World) {
             format!("{id} is not {}'s", expected.user)
         });
         world.require(
-            status == expected.status || expected.is_excused && status == "failed",
+            status == expected.status
+                || (expected.is_excused || disks::was_refused(row)) && status == "failed",
             || {
                 format!(
                     "{id} should be {}, and is {status}: {}",

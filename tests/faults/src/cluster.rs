@@ -10,7 +10,7 @@ use gpuslice_platform::ports::{Cluster, Collection, Fault, Kind, Result};
 use serde_json::{Value, json};
 
 use crate::world::{Dependency::Kubernetes, Link, World};
-use crate::{checks, nodes};
+use crate::{checks, disks, nodes};
 
 /// By kind and name: no two namespaces of the simulation share a name.
 pub type Objects = BTreeMap<(Kind, String), Value>;
@@ -186,7 +186,7 @@ impl World {
         match kind {
             Kind::POD => nodes::pod_changed(self, old, new),
             Kind::NODE => nodes::node_changed(self, old, new),
-            _ => {}
+            _ => disks::object_changed(self, kind, old, new),
         }
     }
 

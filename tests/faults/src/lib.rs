@@ -4,6 +4,7 @@
 
 mod checks;
 mod cluster;
+mod disks;
 mod executor;
 mod lambda;
 mod nodes;

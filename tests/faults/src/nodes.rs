@@ -8,9 +8,9 @@ use gpuslice_platform::objects::{Node, slim};
 use gpuslice_platform::ports::Kind;
 use serde_json::{Value, json};
 
-use crate::checks;
 use crate::cluster::{all, name_of};
 use crate::world::World;
+use crate::{checks, disks};
 
 pub const GPU: &str = "nvidia.com/gpu";
 pub const UNPULLABLE_IMAGE: &str = "example/missing:1";
@@ -83,6 +83,9 @@ fn has_kubelet(world: &World, node: &str) -> bool {
 }
 
 async fn run_pod(world: &Rc<World>, pod: &Value) {
+    if disks::list(world, pod).await {
+        return;
+    }
     let terms = &pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
         ["nodeSelectorTerms"];
     let node =
@@ -108,6 +111,7 @@ async fn run_pod(world: &Rc<World>, pod: &Value) {
         json!({ "spec": { "nodeName": node }, "status": { "phase": "Pending", "conditions": [] } }),
     );
 
+    disks::mount(world, pod, node).await;
     world.sleep_ms(if world.chance(0.6) { 1..100 } else { 100..4000 }).await;
     let status = if pod["spec"]["containers"][0]["image"] == UNPULLABLE_IMAGE {
         json!({ "containerStatuses": [{ "name": "gpu-dev", "state": { "waiting": { "reason": "ImagePullBackOff" } } }] })

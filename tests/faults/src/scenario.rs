@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::checks::{self, Expected};
 use crate::cluster::{all, name_of};
+use crate::disks;
 use crate::lambda::{self, Function};
 use crate::nodes::{self, GPU};
 use crate::world::{Dependency, Weather, World};
@@ -60,6 +61,9 @@ pub struct Summary {
 pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
     let world = World::new(seed, mode, CATALOG.clone());
     configure(&world);
+    if seed.is_multiple_of(3) {
+        disks::bring_into_use(&world);
+    }
     let asks = build_fleet(&world);
     for _ in 0..if mode.crowd { 90 } else { world.between(3..8) } {
         let ask = world.pick(&asks);
@@ -77,13 +81,14 @@ pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
         if world.elapsed() >= next_check {
             world.weather.set(Weather::default());
             next_check = world.elapsed() + SECOND * 20;
-            match checks::unfinished(&world) {
+            match checks::unfinished(&world).or_else(|| disks::unfinished(&world)) {
                 None => break,
                 Some(what) => world.require(world.elapsed() < PATIENCE, || what),
             }
         }
     }
     checks::outcomes(&world);
+    disks::outcomes(&world);
     world.executor.drop_tasks();
     world.lambda.take();
     world.violation.take().map_or_else(|| Ok(world.summary.take()), Err)
@@ -105,6 +110,7 @@ fn configure(world: &World) {
         reslice: SECOND * 15,
         reslice_deadline: MINUTE,
         config_lag: SECOND,
+        snapshot_retry: SECOND * 4,
         idle_node: SECOND * 20,
         ..Settings::default()
     });
@@ -201,7 +207,7 @@ fn new_id(world: &World) -> String {
 }
 
 /// Sends as `sender`, whoever the message says it is from.
-fn send(world: &Rc<World>, sender: &str, mut message: Value) {
+pub fn send(world: &Rc<World>, sender: &str, mut message: Value) {
     message["version"] = "0.7.16".into();
     lambda::send(
         world,
@@ -215,7 +221,7 @@ fn send(world: &Rc<World>, sender: &str, mut message: Value) {
 /// Reserves, and then may cancel, edit, or be preyed on.
 async fn user(world: &Rc<World>, (sku, count, nodes): Ask) {
     world.sleep_ms(if world.mode.crowd || world.chance(0.5) { 0..50 } else { 0..60_000 }).await;
-    let name = world.pick(&["ada", "bo"]);
+    let name = disks::pick_user(world);
     let (cancels, has_bad_image) = (world.mode.crowd || world.chance(0.35), world.chance(0.05));
     let seconds = if cancels { UNTIL_CANCELLED } else { world.between(5..60) };
     let (unit, ids): (_, Vec<_>) = (new_id(world), (0..nodes).map(|_| new_id(world)).collect());
@@ -237,12 +243,14 @@ async fn user(world: &Rc<World>, (sku, count, nodes): Ask) {
         };
         world.expected.borrow_mut().requests.insert(id.clone(), expected);
         reserves.push(json!({
-            "reservation_id": id, "user_id": name, "github_user": name, "no_persistent_disk": true,
+            "reservation_id": id, "user_id": name, "github_user": name,
             "gpu_type": sku, "gpu_count": count, "duration_hours": seconds as f64 / 3600.0,
             "dockerimage": has_bad_image.then_some(nodes::UNPULLABLE_IMAGE),
             "is_multinode": nodes > 1, "master_reservation_id": unit, "node_index": rank, "total_nodes": nodes,
         }));
     }
+    let disk = disks::wish(world, name);
+    reserves.iter_mut().for_each(|reserve| json_patch::merge(reserve, &disk));
     let target = world.pick(&ids);
     let cancel = json!({ "type": "cancellation", "user_id": name, "reservation_id": if world.chance(0.5) { &target[..8] } else { &target } });
     let overtakes = cancels && world.chance(0.3);

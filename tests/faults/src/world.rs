@@ -15,6 +15,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::checks::Expectations;
 use crate::cluster::Objects;
+use crate::disks::Storage;
 use crate::executor::Executor;
 use crate::lambda::Lambda;
 use crate::scenario::{Mode, Summary};
@@ -53,6 +54,7 @@ pub struct World {
     pub items: RefCell<Items>,
     pub objects: RefCell<Objects>,
     pub groups: RefCell<Vec<Group>>,
+    pub storage: RefCell<Storage>,
     pub lambda: RefCell<Lambda>,
     pub expected: RefCell<Expectations>,
     pub summary: RefCell<Summary>,
@@ -79,6 +81,7 @@ impl World {
             items: RefCell::default(),
             objects: RefCell::default(),
             groups: RefCell::default(),
+            storage: RefCell::default(),
             lambda: RefCell::default(),
             expected: RefCell::default(),
             summary: RefCell::default(),

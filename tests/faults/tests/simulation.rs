@@ -30,6 +30,10 @@ fn invariants_hold(seeds: Range<u64>) {
         "declared layout",
         "node launched",
         "node retired",
+        "disk restored",
+        "disk cloned",
+        "snapshot failed",
+        "snapshot pruned",
     ];
     assert_eq!(Vec::from_iter(wanted.into_iter().filter(|what| !seen.contains(what))), [""; 0]);
 }

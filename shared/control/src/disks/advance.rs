@@ -55,8 +55,12 @@ impl Pass<'_> {
                 return tables.write(records::change(Some(&stored), None)).await.map(|()| None);
             }
             self.move_on(&mut disk).await?;
+            // Only what is committed as litter may be cleared.
             if disk == stored.disk {
-                self.clear_litter(&mut disk).await?;
+                self.clear_volumes(&mut disk).await?;
+            }
+            if disk == stored.disk {
+                self.clear_snapshots(&mut disk).await?;
             }
             if disk == stored.disk {
                 return Ok(Some(disk));
@@ -127,8 +131,7 @@ impl Pass<'_> {
         Ok(Stored::written(disk))
     }
 
-    /// Only what is committed as litter may be cleared.
-    async fn clear_litter(&self, disk: &mut Disk) -> Result<()> {
+    async fn clear_volumes(&self, disk: &mut Disk) -> Result<()> {
         let volumes = self.invocation.volumes();
         for Spent { claim, list_for } in disk.spent.clone() {
             match list_for {
@@ -149,6 +152,10 @@ impl Pass<'_> {
                 },
             }
         }
+        Ok(())
+    }
+
+    async fn clear_snapshots(&self, disk: &mut Disk) -> Result<()> {
         if !disk.discarded.is_empty() {
             // Only a kept snapshot can be cloned, so one that no disk keeps now never will be again.
             let disks = records::all(&*self.invocation.outside.tables, &disk.user).await?;
@@ -190,8 +197,12 @@ impl Pass<'_> {
     async fn report(&self, before: &Disk, after: &Disk) {
         let (service, user, disk) = (self.invocation, &after.user, &after.name);
         let reservation_id = before.holder().map(|holder| holder.id.as_str());
+        let try_number = |disk: &Disk| disk.current_try().map_or(0, |current| current.number);
         match (&before.state, &after.state) {
-            (State::Saving(old), State::Saving(new)) if old.failure != new.failure => {
+            (State::Saving(_), State::Saving(new))
+                if try_number(after) > try_number(before).max(1) =>
+            {
+                service.outside.events.measure("SnapshotsFailed", None, 1.0);
                 let why = new.failure.as_deref();
                 tracing::error!(
                     reservation_id,

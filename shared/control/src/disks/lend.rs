@@ -32,7 +32,7 @@ pub(crate) async fn review_holds(service: &Service, ledger: &mut Ledger) {
     let held = ledger.reservations.values().filter(|waiter| waiter.hold().is_some());
     let held: Vec<_> = held.map(|waiter| waiter.request.clone()).collect();
     let mut lender = Lender { service, found: BTreeMap::new() };
-    lender.read(&held).await;
+    lender.read(&held, ledger).await;
     let now = service.now();
     for request in held {
         let hold = match lender.access(&request, now) {
@@ -66,7 +66,7 @@ pub(crate) async fn schedule(
         let mut starters: Vec<_> = ledger.reservations.values().filter(starts).collect();
         starters.sort_by_key(|starter| place_of(&[starter]));
         let starters: Vec<_> = starters.iter().map(|starter| starter.request.clone()).collect();
-        lender.read(&starters).await;
+        lender.read(&starters, ledger).await;
         if let Some(locks) = lender.lend(&starters, &mut planned, ledger, scene) {
             for (id, writes) in locks {
                 extras.bound.entry(id).or_default().extend(writes);
@@ -138,11 +138,19 @@ impl Lender<'_> {
         plan_stands.then_some(locks)
     }
 
-    async fn read(&mut self, requests: &[Request]) {
+    async fn read(&mut self, requests: &[Request], ledger: &Ledger) {
         let mut unread: BTreeSet<_> = requests.iter().filter_map(wanted).collect();
         unread.retain(|key| !self.found.contains_key(key));
         let find = async |key: Wanted| {
-            let found = self.service.find_disk(&key.0, &key.1).await;
+            let mut found = self.service.find_disk(&key.0, &key.1).await;
+            // The holder's claim may end in the very commit that is being planned.
+            if let Ok(Found::Ours(_, disk)) = &mut found
+                && let Some(holder) = disk.holder()
+                && let Some(entry) = ledger.reservations.get(&holder.id)
+                && holder.tenure(entry) != Tenure::Live
+            {
+                disk.take_back(self.service.now());
+            }
             (key, found)
         };
         let found = join_all(unread.into_iter().map(find)).await;

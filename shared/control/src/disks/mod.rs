@@ -8,12 +8,14 @@ mod lend;
 mod requests;
 mod sweep;
 
+use std::time::Duration;
+
 pub use advance::advance;
 use gpuslice_core::disk::{Disk, Holder, State, Tenure};
 use gpuslice_core::lifecycle::edits::Change;
 use gpuslice_core::reservation::Reservation;
-use gpuslice_platform::disks::Volumes;
 use gpuslice_platform::disks::records::{self, Stored};
+use gpuslice_platform::disks::{VolumeSight, Volumes};
 use gpuslice_platform::ports::Result;
 use gpuslice_platform::store::{directory, inbox};
 pub(crate) use lend::{review_holds, schedule, wake_returned};
@@ -21,6 +23,10 @@ pub use requests::{adopt, is_adopted, record, rename, vet};
 pub use sweep::sweep;
 
 use crate::Service;
+
+/// The scheduler loses a second if it meets a claim that the controllers are still writing to.
+/// The pod could not start before its volume exists anyway.
+const BINDING_PAUSES_MS: [u64; 5] = [10, 10, 20, 40, 60];
 
 /// What a user has under a name.
 enum Found {
@@ -40,7 +46,14 @@ pub(crate) async fn make_claims(
     let (volumes, user) = (service.volumes(), &reservation.request.user);
     let home = async {
         let Some(mount) = &reservation.disk else { return Ok(()) };
-        volumes.restore(user, mount, node).await
+        volumes.restore(user, mount, node).await?;
+        for millis in BINDING_PAUSES_MS {
+            service.outside.clock.pause(Duration::from_millis(millis)).await;
+            if volumes.volume(&mount.claim()).await? != VolumeSight::Unbound {
+                break;
+            }
+        }
+        Ok(())
     };
     futures::try_join!(home, volumes.share(user)).map(drop)
 }

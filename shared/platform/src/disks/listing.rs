@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::volumes::{CLAIM, Volumes};
 use crate::devbox::{TOOLKIT, no_gpus};
+use crate::inventory::TYPE_LABEL;
 use crate::objects::{Pod, slim};
 use crate::ports::{Kind, Result};
 use crate::settings::{HostNetwork, Settings};
@@ -102,6 +103,10 @@ impl Volumes<'_> {
             },
             "spec": {
                 "restartPolicy": "Never",
+                // The image is too large for the cluster's other nodes.
+                "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": {
+                    "nodeSelectorTerms": [{ "matchExpressions": [{ "key": TYPE_LABEL, "operator": "Exists" }] }],
+                }}},
                 "tolerations": tolerations,
                 "hostNetwork": self.settings.host_network == HostNetwork::Always,
                 "automountServiceAccountToken": false,

@@ -6,4 +6,4 @@ pub mod records;
 mod volumes;
 
 pub use listing::{Listing, listing_location, listing_url};
-pub use volumes::{Marked, VolumeSight, Volumes};
+pub use volumes::{ATTACHMENT, CLAIM, Marked, SNAPSHOT, VolumeSight, Volumes};

@@ -9,9 +9,9 @@ use crate::ports::{Cluster, Collection, Fault, Kind, Result};
 use crate::settings::Settings;
 use crate::wire::excerpt;
 
-pub(super) const CLAIM: Kind = Kind::new("v1", "persistentvolumeclaims");
-pub(super) const SNAPSHOT: Kind = Kind::new("snapshot.storage.k8s.io/v1", "volumesnapshots");
-const ATTACHMENT: Kind = Kind::new("storage.k8s.io/v1", "volumeattachments");
+pub const CLAIM: Kind = Kind::new("v1", "persistentvolumeclaims");
+pub const SNAPSHOT: Kind = Kind::new("snapshot.storage.k8s.io/v1", "volumesnapshots");
+pub const ATTACHMENT: Kind = Kind::new("storage.k8s.io/v1", "volumeattachments");
 
 const DISK_LABEL: &str = "gpuslice/disk";
 const SERIAL_LABEL: &str = "gpuslice/serial";

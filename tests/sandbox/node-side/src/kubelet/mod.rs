@@ -53,7 +53,11 @@ fn now() -> String {
     jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string()
 }
 
-pub fn retry<K: ResourceExt, Context>(object: Arc<K>, error: &kube::Error, _: Arc<Context>) -> Action {
+pub fn retry<K: ResourceExt, Context>(
+    object: Arc<K>,
+    error: &kube::Error,
+    _: Arc<Context>,
+) -> Action {
     if !matches!(error, kube::Error::Api(status) if status.is_conflict() || status.is_not_found()) {
         tracing::warn!(name = object.name_any(), %error, "will try again");
     }
