@@ -1,6 +1,7 @@
 """Every other path that people wait for."""
 
 import itertools
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -130,5 +131,8 @@ def history(rig: Rig) -> Iterator[Row]:
         side.owners.clear()  # the sandbox goes with them
         side.runs, sweep = 3, partial(side.tick, EXPIRY)
         yield timed(f"Sweep, {LIVE:,} live", nodes, side.warm(sweep))
+        next_minute = time.monotonic() + 60
         _add_ended_rows(rig, ended)
+        time.sleep(max(0, next_minute - time.monotonic()))
+        yield timed("The same a minute later, when every ETA is rewritten", nodes, side.sample(sweep))
         yield timed(f"Sweep, {LIVE:,} live and {ENDED:,} ended", nodes, side.warm(sweep))
