@@ -1,8 +1,10 @@
 //! Reads the whole reservations table, ended rows included, for the operator's command.
 
 use std::cell::RefCell;
+use std::time::Duration;
 
-use aws_sdk_dynamodb::Client;
+use aws_config::timeout::TimeoutConfig;
+use aws_sdk_dynamodb::{Client, config};
 use futures::future::try_join_all;
 
 use super::{Aws, passing};
@@ -11,6 +13,8 @@ use crate::settings::Settings;
 
 /// A page is 1 MB of whole rows however little is asked of them, so pages are read side by side.
 const SEGMENTS: i32 = 8;
+/// The functions' deadline is too short for that many pages at once, and nothing cuts this off.
+const PAGE_DEADLINE: Duration = Duration::from_secs(120);
 
 /// Shows `visit` these attributes of each row, in no order. No row is kept.
 pub async fn scan(
@@ -22,7 +26,11 @@ pub async fn scan(
     let table = settings.name_of(Table::Reservations.suffix());
     let placeholders: Vec<_> = (0..attributes.len()).map(|index| format!("#n{index}")).collect();
     let names = placeholders.iter().cloned().zip(attributes.iter().map(|name| name.to_string()));
-    let request = (Client::new(&aws.config).scan().table_name(&table).consistent_read(true))
+    let patience = TimeoutConfig::builder().operation_attempt_timeout(PAGE_DEADLINE);
+    let patience = patience.disable_operation_timeout().build();
+    let client =
+        Client::from_conf(config::Builder::from(&aws.config).timeout_config(patience).build());
+    let request = (client.scan().table_name(&table).consistent_read(true))
         .projection_expression(placeholders.join(","))
         .set_expression_attribute_names(Some(names.collect()))
         .total_segments(SEGMENTS);

@@ -9,12 +9,12 @@ pub(crate) mod signing;
 pub mod tables;
 
 use std::error::Error;
+use std::iter::successors;
 use std::time::Duration;
 
 use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
-use aws_sdk_dynamodb::error::DisplayErrorContext;
 use aws_smithy_http_client::Builder;
 use aws_smithy_http_client::tls::Provider;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
@@ -60,8 +60,8 @@ impl Aws {
 
 /// The SDK's own text leaves out the cause.
 fn passing(call: &str, error: impl Error) -> Fault {
-    Fault::Passing(crate::wire::excerpt(
-        &format!("{call} failed: {}", DisplayErrorContext(error)),
-        500,
-    ))
+    let causes = successors(error.source(), |&cause| cause.source());
+    let said =
+        causes.fold(format!("{call} failed: {error}"), |said, cause| format!("{said}: {cause}"));
+    Fault::Passing(crate::wire::excerpt(&said, 500))
 }
