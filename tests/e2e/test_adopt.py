@@ -280,6 +280,16 @@ def test_what_the_catalog_lacks_is_left_running_and_strays_are_named(service, ol
     assert everything(service)[1] == before[1] and service.statuses() == {"active": 2}
 
 
+def test_no_box_is_ended_on_the_word_of_a_cluster_that_has_none_of_them(service, old):
+    for _ in range(3):
+        old.row("active", launched_at=hours(-2))
+
+    report = old.adopt("--apply", code=1)
+
+    assert "KUBECONFIG" in report["reservations"][0]["detail"]
+    assert service.statuses() == {"active": 3}
+
+
 def test_it_refuses_until_each_of_the_old_triggers_is_off(service, old):
     functions, events = service.aws.client("lambda"), service.aws.client("events")
     code = io.BytesIO()

@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import pytest
 
-from e2e import messages
+from e2e import dra, messages
 from e2e.command import environment, gpuslice, gpuslice_json
 from e2e.service import epoch
 from sandbox import aws, fleet
@@ -59,6 +59,14 @@ def test_fleet_shows_who_holds_each_device_and_why_a_node_is_withheld(service):
         assert expected in text, text
     assert list(nodes_in(gpuslice_json(service, "fleet", "--user", "bob"))) == ["sliced"]
     assert "the nearest is h100" in gpuslice(service, "fleet", "h101", code=1).stderr
+
+
+def test_fleet_draws_the_memory_slices_of_each_card_under_dra(service):
+    service.start(*dra.static("a", dra.BALANCED, ()))
+    dra.hold(service, "a", dra.name(0, "2g.20gb", 0))
+    service.reserve("h100-mig-3g")
+
+    assert "[##..AAAA][........]" in gpuslice(service, "fleet").stdout
 
 
 def test_a_large_fleet_is_drawn_as_one_character_a_node(service):

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use gpuslice_core::catalog::Machine;
 use gpuslice_core::fleet::Node;
@@ -101,11 +101,6 @@ impl<'a> Estate<'a> {
             cluster.list(deployment.pods(), None),
             cluster.list(Kind::SERVICE.within(&deployment.settings.namespace), None),
         )?;
-        ensure!(
-            !inventory.nodes.is_empty() || live.iter().all(|row| row.status() != "active"),
-            "the table has active reservations, but the cluster has no node with a GpuType label. \
-             Check that GPUSLICE_EKS_CLUSTER or KUBECONFIG names gpu-dev's cluster"
-        );
         let nodes = deployment.catalog.machines().flat_map(|machine| {
             let nodes = deployment.fleet(&inventory, machine, &|_, _| false).nodes;
             nodes.into_iter().map(move |node| (node.name.clone(), (machine, node)))

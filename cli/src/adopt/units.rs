@@ -6,10 +6,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuslice_core::reservation::{Ending, Reservation, State};
+use gpuslice_core::time::Timestamp;
 use gpuslice_platform::wire::reserve::MAX_GROUP_NODES;
 
 use super::judge::{Case, Fate, Judge, activate, membership};
 use crate::row::Attributes;
+
+const SEVERAL: usize = 3;
 
 pub type Unit<'a> = Vec<Case<'a>>;
 
@@ -22,6 +25,7 @@ pub fn gather<'a>(judge: Judge<'a>) -> Vec<Unit<'a>> {
         units.resize_with(units.len().max(index + 1), Vec::new);
         units[index].push(judge.case(row));
     }
+    doubt_the_cluster(&mut units, judge.now);
     units.iter_mut().for_each(|unit| align(judge, unit));
     units.sort_by_key(|unit| !unit.iter().any(Case::keeps_pod));
 
@@ -41,6 +45,21 @@ pub fn gather<'a>(judge: Judge<'a>) -> Vec<Unit<'a>> {
 pub fn leave(unit: &mut Unit<'_>, why: &str) {
     for case in unit.iter_mut().filter(|case| !matches!(case.fate, Fate::Leave(_))) {
         (case.fate, case.volume) = (Fate::Leave(why.into()), None);
+    }
+}
+
+/// That several boxes have all lost their pods is less likely than that this is another cluster.
+fn doubt_the_cluster(units: &mut [Unit<'_>], now: Timestamp) {
+    let should_run = |case: &&mut Case<'_>| {
+        case.row.status() == "active" && case.row.time("expires_at") > Some(now)
+    };
+    let boxes: Vec<_> = units.iter_mut().flatten().filter(should_run).collect();
+    if boxes.len() >= SEVERAL && boxes.iter().all(|case| matches!(case.fate, Fate::End(_))) {
+        let why = "none of gpu-dev's boxes is in this cluster. Check GPUSLICE_EKS_CLUSTER or \
+            KUBECONFIG; if they are really gone, run this again once their time is up";
+        for case in boxes {
+            (case.fate, case.volume) = (Fate::Leave(why.into()), None);
+        }
     }
 }
 
