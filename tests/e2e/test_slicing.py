@@ -6,6 +6,7 @@ import subprocess
 import yaml
 
 from e2e import dra
+from e2e.command import gpuslice
 from sandbox import fleet
 
 CONFIG, STATE = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
@@ -21,20 +22,16 @@ def managed(name, gpu_type="h100", labels=None, **steering):
     return fleet.node(name, gpu_type, labels=set_up | (labels or {}), annotations=annotations)
 
 
-def layout(service, *args, text=None):
-    return subprocess.run(
-        [service.sandbox.binary("gpuslice"), "layout", *args],
-        env=service.sandbox.environment(),
-        input=text,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
+def layout(service, *args, text=None, code=0):
+    """Runs `gpuslice layout`, with a file of this text as its last argument."""
+    file = service.sandbox.directory / "layout.yaml"
+    file.write_text(text or "")
+    return gpuslice(service, "layout", *args, *([file] if text else []), code=code)
 
 
-def assign(service, name, command="apply", *flags, **assignment):
+def assign(service, name, *command, code=0, **assignment):
     file = yaml.safe_dump({"assign": [{"layout": name, **assignment}]})
-    return layout(service, command, "/dev/stdin", *flags, text=file)
+    return layout(service, *(command or ["apply"]), text=file, code=code)
 
 
 def devices(service, name):
@@ -112,6 +109,26 @@ def test_plan_shows_each_gpu_and_changes_nothing(service):
     assert service.scan("ledger") == before
 
 
+def test_files_are_checked_and_imported_with_no_aws_and_no_cluster(sandbox, tmp_path):
+    def run(*args):
+        command = [sandbox.binary("gpuslice"), "layout", *args]
+        env = {"AWS_EC2_METADATA_DISABLED": "true", "HOME": str(tmp_path)}
+        return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+
+    entry = {"devices": "all", "mig-enabled": True, "mig-devices": {"3g.40gb": 2}}
+    config = {"version": "v1", "mig-configs": {"halves": [entry]}}
+    (tmp_path / "parted.yaml").write_text(yaml.safe_dump(config))
+
+    imported = run("import", "parted.yaml", "--group", "h100-cr0").stdout
+    (tmp_path / "good.yaml").write_text(imported)
+    overfull = yaml.safe_load(imported)
+    overfull["layouts"]["halves"][0]["slices"]["1g.10gb"] = 1
+    (tmp_path / "bad.yaml").write_text(yaml.safe_dump(overfull))
+
+    assert "group h100-cr0: halves" in run("check", "good.yaml").stdout
+    assert "9 memory slices of 8" in run("plan", "bad.yaml").stderr
+
+
 def test_a_layout_that_a_node_cannot_have_is_refused_and_nothing_is_stored(service):
     single = managed("single", labels={"nvidia.com/mig.strategy": "single"})
     service.start(single, managed("ampere", "a100"), *dra.partitionable("dynamic", 1))
@@ -122,8 +139,7 @@ def test_a_layout_that_a_node_cannot_have_is_refused_and_nothing_is_stored(servi
         ("dynamic", "DRA driver"),
         ("typo", "no node of that name"),
     ]:
-        refused = assign(service, "all-balanced", node=node)
-        assert refused.returncode == 1 and cause in refused.stderr, refused
+        assert cause in assign(service, "all-balanced", node=node, code=1).stderr
 
     assert not [item for item in service.scan("ledger") if item["scope"] == "layouts"]
 
@@ -133,7 +149,7 @@ def test_a_declared_layout_waits_for_every_user_and_evicts_none(service):
     service.start(managed("a", labels=group), fleet.pod("job", "a", {"nvidia.com/gpu": 1}))
     ours = service.reserve("h100", 1)
 
-    assert assign(service, "all-balanced", group="h100-cr0").returncode == 0
+    assign(service, "all-balanced", group="h100-cr0")
     service.wait("the cordon", lambda: is_cordoned(service, "a"))
     waiter = service.reserve("h100-mig-3g", 1, user="bob", until="queued")
     service.cancel(ours)
@@ -160,7 +176,7 @@ def test_drift_is_repaired_and_somebody_elses_cordon_stays(service):
 
     wait_settled(service, "a", BALANCED)
     assert is_cordoned(service, "a")
-    assert layout(service, "forget", "--node", "a").returncode == 0
+    layout(service, "forget", "--node", "a")
     assert "No layout is stored" in layout(service, "status").stdout
 
 
@@ -173,9 +189,9 @@ def test_an_imported_resource_is_applied_though_the_kubelet_lags(service):
         "spec": {"nodes": {"a": {"devices": [gpu]}}},
     }
     service.start(managed("a", mig_lag=6))
-    imported = layout(service, "import", "/dev/stdin", text=yaml.safe_dump(resource))
+    imported = layout(service, "import", text=yaml.safe_dump(resource))
 
-    assert layout(service, "apply", "/dev/stdin", text=imported.stdout).returncode == 0
+    layout(service, "apply", text=imported.stdout)
 
     wait_settled(service, "a", {"gpu": 7, "mig-2g.20gb": 1})
 

@@ -15,6 +15,7 @@ use gpuslice_core::layout::import::{Imported, import};
 use gpuslice_platform::settings::{Settings, read_text};
 
 use self::diff::Diff;
+use crate::connect::connect;
 use crate::output::{Output, plain, remark};
 
 #[derive(clap::Subcommand)]
@@ -73,7 +74,7 @@ pub async fn run(command: Command, output: Output) -> anyhow::Result<()> {
         Command::Plan { file } => apply(&file, true, output).await,
         Command::Apply { file, dry_run } => apply(&file, dry_run, output).await,
         Command::Status => {
-            let diff = Diff::survey(&connect().await?, None).await?;
+            let diff = Diff::survey(&*connect().await?, None).await?;
             Ok(output.show(&diff, Diff::describe)?)
         }
         Command::Forget { target } => forget(target, output).await,
@@ -81,10 +82,6 @@ pub async fn run(command: Command, output: Output) -> anyhow::Result<()> {
             convert(&file, config.as_deref(), target, output)
         }
     }
-}
-
-async fn connect() -> anyhow::Result<Service> {
-    Service::from_env().await
 }
 
 fn read(path: &Path) -> anyhow::Result<Vec<Declaration>> {
