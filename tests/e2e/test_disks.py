@@ -223,6 +223,18 @@ def test_only_the_first_of_sixteen_nodes_has_the_disk(service):
     assert has_disk == [True] + [False] * 15
 
 
+def test_a_group_is_refused_whole_when_its_disk_is_held(service, disks):
+    holder = disks.reserve("work", gpu_type="h100")
+    service.sandbox.add([fleet.node("t4-b", "t4")])
+    group = messages.multinode(2, "t4")
+
+    service.send(group[0] | {"no_persistent_disk": False, "disk_name": "work"}, group[1])
+
+    for part in group:
+        row = service.wait_status(part["reservation_id"], "failed")
+        assert f"in use by reservation {holder[:8]}" in row["failure_reason"]
+
+
 def test_a_node_with_no_zone_serves_disks(service):
     node = fleet.node("bare", "t4")
     del node["metadata"]["labels"]["topology.kubernetes.io/zone"]

@@ -25,6 +25,12 @@ const MAX_NAME_BYTES: usize = 1024;
 pub async fn vet(service: &Service, request: &Request) -> Result<(), Failure> {
     let wish = &request.options.disk;
     let DiskWish::Named(name) = wish else { return Ok(()) };
+    if request.group.is_some()
+        && !matches!(service.find_disk(&request.user, name).await?, Found::Nothing)
+    {
+        // Only the pool's pass can refuse the rest of its group with it.
+        return Ok(());
+    }
     match find(service, &request.user, name).await? {
         None => require_room(service, &request.user, name).await,
         // A message that comes twice finds its own lock.

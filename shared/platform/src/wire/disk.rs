@@ -32,10 +32,10 @@ pub fn check_name(name: &str) -> Result<(), Rejection> {
 
 pub fn picture(disk: &Disk) -> Item {
     let is_saving = matches!(disk.state, State::Saving(_) | State::Cloning { .. });
-    let is_listing = disk.spent.iter().any(|spent| spent.list_for.is_some());
+    let unlisted = || disk.spent.iter().filter_map(|spent| spent.list_for.as_ref());
     // The client refuses a disk that is in use; we queue for one that is being saved.
     let holder = disk.holder().filter(|_| !is_saving).map(|holder| &holder.id);
-    let newest = disk.snapshots.last();
+    let listed = disk.snapshots.iter().rfind(|kept| unlisted().all(|(name, _)| *name != kept.name));
     without_nulls(item! {
         "user_id": disk.user,
         "disk_name": disk.name,
@@ -47,13 +47,13 @@ pub fn picture(disk: &Disk) -> Item {
         "attached_to_reservation": holder,
         // Where the SDK looks.
         "reservation_id": holder,
-        "is_backing_up": is_saving || is_listing,
+        "is_backing_up": is_saving || unlisted().next().is_some(),
         "snapshot_count": disk.snapshots.len(),
         "pending_snapshot_count": u8::from(is_saving),
         "is_deleted": disk.purge_at.is_some(),
         "delete_date": disk.purge_at.map(|at| at.format("%Y-%m-%d")),
-        "disk_size": newest.and_then(|snapshot| snapshot.used_kib).map(rounded_up),
-        "latest_snapshot_content_s3": newest.and_then(|snapshot| snapshot.listing.as_ref()),
+        "disk_size": listed.and_then(|snapshot| snapshot.used_kib).map(rounded_up),
+        "latest_snapshot_content_s3": listed.and_then(|snapshot| snapshot.listing.as_ref()),
     })
 }
 
