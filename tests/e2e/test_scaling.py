@@ -89,4 +89,6 @@ def test_a_spot_interruption_reaches_the_user_as_such(service):
     service.reserve("t4", 1, until="queued")
 
     service.kube.delete("Node", node["metadata"]["name"])
-    assert "spot interruption" in service.wait_status(box, "failed", sweeping=True)["failure_reason"]
+    assert (
+        "spot interruption" in service.wait_status(box, "failed", sweeping=True)["failure_reason"]
+    )
