@@ -10,6 +10,7 @@ import pytest
 
 from e2e import messages
 from e2e.command import gpuslice, gpuslice_json
+from e2e.disks import Disks
 from e2e.service import epoch, pod_name
 from sandbox import aws, fleet
 from sandbox.instance import NAMESPACE
@@ -343,10 +344,6 @@ def wrapped(service, kind, *path):
     return found
 
 
-def disk_rows(service):
-    return {row["disk_name"]: row for row in service.scan("disks")}
-
-
 def test_a_live_volume_is_retained_and_saved_when_its_box_ends(service, old):
     box = old.box("a", gpus(1), volume="vol-0aaa", disk_name="work")
     twin = old.box("a", gpus(1), volume="vol-0bbb", disk_name="work", created_at=hours(-1))
@@ -361,12 +358,12 @@ def test_a_live_volume_is_retained_and_saved_when_its_box_ends(service, old):
     assert old.adopt("--apply")["disks"] == []
 
     service.start()
-    service.wait("a save", lambda: disk_rows(service)["default"]["snapshot_count"], sweeping=True)
-    assert disk_rows(service)["work"]["in_use"] and not disk_rows(service)["work"]["snapshot_count"]
+    disks = Disks(service)
+    assert disks.wait_at_rest("default", sweeping=True)["snapshot_count"] == 1
+    assert disks.row("work")["in_use"]
     service.cancel(box)
-    service.wait("a save", lambda: disk_rows(service)["work"]["snapshot_count"], sweeping=True)
-    again = service.reserve(no_persistent_disk=False, disk_name="work")
-    assert service.row(again)["disk_name"] == "work"
+    assert disks.read(disks.reserve("work", "h100")) == "vol-0aaa"
+    assert disks.read(disks.reserve("default", "h100")) == "vol-0ccc"
 
 
 def test_a_disk_starts_from_its_newest_snapshot_or_is_left(service, old):
@@ -397,7 +394,7 @@ def test_a_disk_starts_from_its_newest_snapshot_or_is_left(service, old):
     assert wrapped(service, "VolumeSnapshotContent", "source", "snapshotHandle") == dict.fromkeys(
         ["snap-0newest", "snap-0renamed", "snap-0source", "snap-0binned"], "Retain"
     )
-    assert disk_rows(service)["binned"]["is_deleted"]
+    assert Disks(service).row("binned")["is_deleted"]
 
     service.start()
     refused = service.reserve(no_persistent_disk=False, disk_name="stale", until="failed")
@@ -409,4 +406,5 @@ def test_a_disk_starts_from_its_newest_snapshot_or_is_left(service, old):
         "from snap-0pending",
         "from snap-0stale",
     ]
-    assert service.wait_status(waiter, "active")["disk_name"] == "saving"
+    service.wait_status(waiter, "active")
+    assert Disks(service).read(waiter) == "snap-0pending"
