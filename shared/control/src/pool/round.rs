@@ -192,7 +192,7 @@ impl<'a> Pass<'a> {
         inventory.inspect_err(|fault| tracing::warn!(pool = self.pool, %fault, "nothing starts while the cluster is unreadable")).ok()
     }
 
-    /// This pool's SKUs by its own plan, then the others by their last refresh. It is only advice.
+    /// This pool's SKUs by its own plan, largest first, then the others by their last refresh.
     async fn free_now(&self, ledger: &Ledger, scene: &Scene<'_>) -> Vec<String> {
         let rows =
             self.invocation.outside.tables.scan(Table::Availability).await.unwrap_or_default();
@@ -203,16 +203,15 @@ impl<'a> Pass<'a> {
             .collect();
         let is_closed =
             |name: &String| rows.get(name).is_some_and(|row| row.maintenance().is_some());
-        let here = ledger
-            .offers(scene)
-            .into_iter()
-            .filter(|offer| offer.max_reservable > 0)
-            .filter_map(|offer| scene.catalog.sku(&offer.sku));
+        let offers = ledger.offers(scene).into_iter().filter(|offer| offer.max_reservable > 0);
+        let mut here: Vec<_> = offers.filter_map(|offer| scene.catalog.sku(&offer.sku)).collect();
+        here.sort_by(|a, b| b.gpu_equivalent().total_cmp(&a.gpu_equivalent()));
         let elsewhere = (scene.catalog.skus().iter()).filter(|sku| {
             sku.machine.name != self.pool
                 && rows.get(&sku.name).is_some_and(|row| row.max_reservable() > 0)
         });
-        here.chain(elsewhere)
+        here.into_iter()
+            .chain(elsewhere)
             .filter(|sku| !is_closed(&sku.name) && !is_closed(&sku.machine.name))
             .map(|sku| sku.name.clone())
             .collect()
