@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from e2e.service import Service
 from sandbox import Json
@@ -13,7 +14,7 @@ class Disks:
     def __init__(self, service: Service) -> None:
         self.service, self.kube = service, service.kube
 
-    def reserve(self, name: str | None = None, gpu_type: str = "t4", **fields: object) -> str:
+    def reserve(self, name: str | None = None, gpu_type: str = "t4", **fields: Any) -> str:
         """With no name, as the client's default request does."""
         named = {"disk_name": name} if name else {}
         return self.service.reserve(gpu_type, no_persistent_disk=False, **named, **fields)
