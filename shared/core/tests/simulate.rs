@@ -97,6 +97,7 @@ fn bad_file_is_refused_with_the_line_and_the_cause() {
         ("0,\"3,600\",h100,1", "could be thousands or a fraction"),
         ("0,3,600,h100,1", "it has 5 fields and the header has 4"),
         ("0,60,h100,1.5", "must be a whole number"),
+        ("#N/A,60,h100,1", "arrival_s is '#N/A'"),
         ("0,60,h100,0", "count is 0"),
         ("0,60,h100", "count is missing"),
     ] {

@@ -16,6 +16,10 @@ use crate::time::HOUR;
 
 /// A layout stays at least this long, unless a waiter needs another.
 const DAMPING: Duration = Duration::from_hours(1);
+/// The forecast is not good enough to keep devices idle for longer than this.
+const LONGEST_DRAIN: Duration = Duration::from_hours(12);
+/// Behind a queue, a node stays full until about one reservation's length before it is empty.
+const RUN_DOWN: Duration = Duration::from_hours(8);
 /// For how many hours a better layout is expected to pay.
 const PAYS_FOR_HOURS: f32 = 12.0;
 /// What a change must save, in shortage times hours. Below it, lending does as well.
@@ -141,7 +145,8 @@ impl<'o> Outlook<'o> {
         let mut alike = BTreeMap::<Lanes, Vec<usize>>::new();
         for (index, site) in sites.iter().enumerate() {
             let rested = site.resliced_at.is_none_or(|at| at + DAMPING <= now);
-            if site.tracks.len() == 1 && rested && site.may_change_layout(now) {
+            let soon = site.time_to_empty(now) <= LONGEST_DRAIN;
+            if site.tracks.len() == 1 && rested && soon && site.may_change_layout(now) {
                 alike.entry(site.tracks[0].supply.counts()).or_default().push(index);
             }
         }
@@ -176,7 +181,8 @@ impl<'o> Outlook<'o> {
         let after = self.demand.shortage(&shift(&without(1.0), &part, 1.0));
         // A draining node is half empty on average.
         let meanwhile = self.demand.shortage(&without(0.5));
-        let hours = site.next_reslice().since(self.setting.pool.now).div_duration_f32(HOUR);
+        let wait = site.next_reslice().since(self.setting.pool.now);
+        let hours = wait.min(RUN_DOWN).div_duration_f32(HOUR);
         Some(((before - after) * PAYS_FOR_HOURS - (meanwhile - before) * hours, part))
     }
 

@@ -8,8 +8,9 @@ use super::kinds::WHOLE;
 use super::request::{Request, Shape};
 use super::site::Site;
 
-use super::{Ask, Decision, Pool, WaitReason, Waiter};
+use super::{Decision, Pool, WaitReason, Waiter};
 use crate::fleet::Node;
+use crate::time::Timestamp;
 
 /// Enough to tell whether a waiter's shunned and draining nodes are the only ones with room.
 const FREE_SITES_KEPT: usize = 64;
@@ -65,7 +66,8 @@ impl<'e, 'a> Explainer<'e, 'a> {
         }
     }
 
-    pub fn why_unbooked(&mut self, ask: &'a Ask) -> Decision {
+    pub fn why_unbooked(&mut self, waiter: &Waiter<'a>) -> Decision {
+        let ask = waiter.ask;
         let request = match Request::of(ask, self.pool, &self.board.setting.kinds) {
             Ok(request) => request,
             Err(why) => return Decision::Impossible(why),
@@ -73,6 +75,9 @@ impl<'e, 'a> Explainer<'e, 'a> {
         let key = (request.shape, request.nodes);
         let diagnosis = self.unbooked.entry(key).or_insert_with(|| diagnose(&request, self.board));
         match diagnosis.clone() {
+            Ok(_) if waiter.not_before == Timestamp::NEVER => {
+                Decision::Wait { start: None, reason: WaitReason::Retry, promise: None }
+            }
             Ok(reason) => Decision::Wait { start: None, reason, promise: None },
             Err(most) => Decision::Impossible(format!(
                 "no node is sliced into more than {most} of {}, and none can be re-sliced; ask \

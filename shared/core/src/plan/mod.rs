@@ -59,7 +59,7 @@ pub fn plan(pool: &Pool<'_>) -> Plan {
                 reason: explainer.why_later(waiter, &booking),
                 promise: Some(board.promise(booking)),
             },
-            None => explainer.why_unbooked(waiter.ask),
+            None => explainer.why_unbooked(waiter),
         })
         .collect();
 

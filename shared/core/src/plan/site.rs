@@ -25,6 +25,8 @@ pub struct Site<'a> {
     /// Set if the planner may give it another layout once its bookings have ended.
     pub reslicing: Option<Strategy>,
     pub has_leaving: bool,
+    /// The latest start that is booked on it.
+    last_start: Timestamp,
 }
 
 /// What to look for on a site.
@@ -101,6 +103,7 @@ impl<'a> Site<'a> {
             resliced_at: standing.resliced_at,
             tracks: vec![track],
             reslicing,
+            last_start: now,
             has_leaving,
         })
     }
@@ -127,6 +130,11 @@ impl<'a> Site<'a> {
     /// The earliest that one more re-slice could begin.
     pub fn next_reslice(&self) -> Timestamp {
         self.last().timeline.tail().max(self.standing.layout_fixed_until.unwrap_or_default())
+    }
+
+    /// For how long it would be running down, if nothing more started on it.
+    pub fn time_to_empty(&self, now: Timestamp) -> Duration {
+        self.next_reslice().since(self.last_start.max(now))
     }
 
     /// Whether the planner is free to replace the present layout.
@@ -226,6 +234,7 @@ impl<'a> Site<'a> {
         if seat.track == self.tracks.len() {
             self.plan_reslice(setting);
         }
+        self.last_start = self.last_start.max(seat.start);
         let load = Load { devices: seat.devices, ..setting.pod(shape, self.node) };
         let track = &mut self.tracks[seat.track];
         track.hold(seat.start, seat.start + span, load);

@@ -69,7 +69,9 @@ impl Workload {
 
         let mut jobs = Vec::new();
         for row in rows(text, header.separator).skip(header.row + 1) {
-            let blank = row.iter().all(str::is_empty) || row[0].starts_with('#');
+            // A spreadsheet's `#N/A` is a damaged request, not a comment.
+            let comment = row[0].starts_with("# ") || (row.len() == 1 && row[0].starts_with('#'));
+            let blank = comment || row.iter().all(str::is_empty);
             // Files that were joined end to end repeat their header.
             if blank || Header::columns_of(&row) == header.columns.map(Some) {
                 continue;
@@ -230,5 +232,5 @@ fn is_named(name: &str, column: &str) -> bool {
 }
 
 fn brief(text: &str) -> String {
-    text.chars().take(40).collect()
+    text.chars().take(40).flat_map(char::escape_debug).collect()
 }

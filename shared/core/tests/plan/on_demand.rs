@@ -1,6 +1,7 @@
 use gpuslice_core::fleet::{Node, Strategy};
 use gpuslice_core::layout::{CardLayout, NodeLayout};
-use gpuslice_core::plan::{Fence, Grant, Standing, WaitReason};
+use gpuslice_core::plan::{Fence, Grant, Memory, Standing, WaitReason};
+use gpuslice_core::time::{MINUTE, Timestamp};
 
 use crate::nodes::*;
 use crate::world::*;
@@ -112,4 +113,72 @@ fn what_reslicing_would_give_is_offered_apart_from_what_is_free() {
     let (slices, gpus) = (world.offer("h100-mig-1g"), world.offer("h100"));
     assert_eq!((slices.free, slices.by_reslicing, slices.size_etas[&48]), (16, 56 + 40, at(3)));
     assert_eq!((gpus.free, gpus.by_reslicing), (15, 8));
+}
+
+fn remember_slices(world: &mut World) {
+    (0..20).for_each(|_| world.memory.note_arrival(&CATALOG, &ask("h100-mig-1g", 1, 480), at(0)));
+}
+
+/// Asks for a 1g slice for eight hours, every two minutes.
+fn ask_for_slices(world: &mut World, requests: u32) {
+    for _ in 0..requests {
+        world.run_until(world.now + MINUTE * 2);
+        world.request(ask("h100-mig-1g", 1, 480));
+    }
+}
+
+#[test]
+fn one_small_request_gets_a_whole_gpu_and_the_node_stays_whole() {
+    let mut world = World::new([on_demand(whole("a"))]);
+    assert_eq!(placed(&world.request(ask("h100-mig-1g", 1, 480))).kind, kind(GPU));
+    world.run_until(Timestamp::NEVER);
+    assert_eq!(world.reslices, []);
+}
+
+#[test]
+fn burst_of_small_requests_is_sliced_for_and_not_lent_to() {
+    let mut world = World::new([on_demand(whole("a"))]);
+    (0..16).for_each(|_| _ = world.join(ask("h100-mig-1g", 1, 30)));
+    assert!(world.pass().decisions.iter().all(|decision| waits(decision).0 == Some(at(3))));
+}
+
+#[test]
+fn busy_node_drains_for_a_better_layout_and_takes_only_what_ends_in_time() {
+    let mut world = World::new([on_demand(whole("a"))]).holding(ask("h100", 1, 60));
+    remember_slices(&mut world);
+    placed(&world.request(ask("h100", 1, 60)));
+    assert_eq!(
+        waits(&world.request(ask("h100-mig-1g", 1, 61))),
+        (Some(at(63)), WaitReason::Reslice)
+    );
+    assert_eq!(world.reslices, []);
+    world.run_until(at(63));
+    assert!(world.offer("h100-mig-1g").free >= 20);
+}
+
+#[test]
+fn node_with_a_very_long_reservation_is_not_drained() {
+    let mut world = World::new([on_demand(whole("a"))]).holding(ask("h100", 1, 24 * 60));
+    remember_slices(&mut world);
+    placed(&world.request(ask("h100", 1, 48 * 60)));
+}
+
+#[test]
+fn steady_demand_is_followed_once_without_flapping() {
+    let mut world = World::new([on_demand(whole("a")), on_demand(whole("b"))]);
+    remember_slices(&mut world);
+    ask_for_slices(&mut world, 25);
+    world.run_until(Timestamp::NEVER);
+    assert_eq!(world.reslices.len(), 1);
+    assert!(world.first_etas.iter().all(|eta| eta.is_some_and(|eta| eta < at(60))));
+}
+
+#[test]
+fn memory_stays_small_and_survives_storage() {
+    let mut world = World::new([on_demand(whole("a"))]);
+    ask_for_slices(&mut world, 3);
+    world.request(ask("h100", 8, u32::MAX));
+    let stored = serde_json::to_string(&world.memory).unwrap();
+    assert!(stored.len() < 100, "{stored}");
+    assert_eq!(serde_json::from_str::<Memory>(&stored).unwrap(), world.memory);
 }

@@ -1,6 +1,6 @@
 use gpuslice_core::plan::WaitReason::*;
 use gpuslice_core::plan::{Ask, Decision, Fence, Standing, latest_end};
-use gpuslice_core::time::{MINUTE, SECOND};
+use gpuslice_core::time::{MINUTE, SECOND, Timestamp};
 
 use crate::nodes::*;
 use crate::world::*;
@@ -119,6 +119,14 @@ fn waiter_does_not_start_before_its_time() {
     world.join(ask("h100", 1, 60)).not_before = at(2);
     let plan = world.pass();
     assert_eq!((waits(&plan.decisions[0]), plan.review_at), ((Some(at(2)), Retry), Some(at(2))));
+}
+
+#[test]
+fn waiter_held_for_an_unknown_time_blocks_nobody() {
+    let mut world = World::new([whole("a")]);
+    world.join(ask("h100", 8, 60)).not_before = Timestamp::NEVER;
+    placed(&world.request(ask("h100", 8, 600)));
+    assert_eq!(waits(&world.plan().decisions[0]), (None, Retry));
 }
 
 #[test]
