@@ -30,6 +30,8 @@ class StrictProcesses(Processes):
     ) -> None:
         if name == "ministack":
             env = {**(env or {}), "AUTH": "true"}
+            python = Path(command[0]).with_name("python")
+            command = [python, "-I", Path(__file__).with_name("strict_ministack.py")]
         if name == "moto":
             env = {**(env or {}), "MOTO_ACCOUNT_ID": aws.ACCOUNT}
         if name == "kube-apiserver":
