@@ -13,6 +13,13 @@ locals {
     var.already_installed,
   )
 
+  cni = merge(
+    # Without this, EKS accepts a NetworkPolicy and ignores it.
+    { enableNetworkPolicy = "true" },
+    # By default a large node hoards up to 100 of its subnet's addresses.
+    var.own_cluster ? { env = { WARM_IP_TARGET = "4" } } : {},
+  )
+
   # In someone else's cluster a conflict stops the deploy, and their settings stay.
   on_conflict = var.own_cluster ? "OVERWRITE" : "NONE"
 }
@@ -23,8 +30,7 @@ resource "aws_eks_addon" "this" {
   cluster_name = var.cluster_name
   addon_name   = each.key
 
-  # Without this, EKS accepts a NetworkPolicy and ignores it.
-  configuration_values = each.key == "vpc-cni" ? jsonencode({ enableNetworkPolicy = "true" }) : null
+  configuration_values = each.key == "vpc-cni" ? jsonencode(local.cni) : null
 
   resolve_conflicts_on_create = local.on_conflict
   resolve_conflicts_on_update = local.on_conflict
