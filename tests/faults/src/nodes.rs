@@ -13,6 +13,8 @@ use crate::world::World;
 use crate::{checks, disks};
 
 pub const GPU: &str = "nvidia.com/gpu";
+/// Where a re-sliced node has what its cards really hold.
+const CARDS: &str = "cards";
 pub const UNPULLABLE_IMAGE: &str = "example/missing:1";
 
 pub type Devices = BTreeMap<String, u64>;
@@ -163,7 +165,8 @@ async fn run_mig_manager(world: &Rc<World>, node: &Value) {
     };
     world.sleep_ms(100..2000).await;
     let Some(before) = current() else { return };
-    let had = devices_in(&before["status"]["allocatable"]);
+    // It goes by the cards themselves, which the device plugin may not have caught up with.
+    let had = devices_in(before.get(CARDS).unwrap_or(&before["status"]["allocatable"]));
     let Some(wanted) = devices_of_config(world, config.as_str().unwrap_or_default()) else {
         return set_state("failed");
     };
@@ -182,24 +185,21 @@ async fn run_mig_manager(world: &Rc<World>, node: &Value) {
     }
     checks::node_emptied(world, name_of(node), "re-sliced");
     world.note("re-slice", || format!("{} to {wanted:?}", name_of(node)));
-    let advertise = |devices: Vec<(&String, u64)>| {
-        let resources: BTreeMap<_, _> =
-            devices.into_iter().map(|(resource, count)| (resource, count.to_string())).collect();
-        world.amend(
-            Kind::NODE,
-            node,
-            json!({ "status": { "capacity": resources, "allocatable": resources } }),
-        );
-    };
+    let retired = had.keys().map(|resource| (resource, 0));
+    let cards = retired.chain(wanted.iter().map(|(resource, count)| (resource, *count)));
+    let cards: BTreeMap<_, _> =
+        cards.map(|(resource, count)| (resource, count.to_string())).collect();
+    world.amend(Kind::NODE, node, json!({ CARDS: cards }));
     // `success` comes before the device plugin has registered again.
     set_state("success");
     world.sleep_ms(100..3000).await;
-    advertise(
-        had.keys()
-            .map(|resource| (resource, 0))
-            .chain(wanted.iter().map(|(resource, count)| (resource, *count)))
-            .collect(),
-    );
+    if let Some(cards) = world.current(Kind::NODE, node).map(|mut node| node[CARDS].take()) {
+        world.amend(
+            Kind::NODE,
+            node,
+            json!({ "status": { "capacity": cards, "allocatable": cards } }),
+        );
+    }
 }
 
 fn devices_of_config(world: &World, name: &str) -> Option<Devices> {

@@ -45,7 +45,7 @@ pub struct Mode {
     pub without_version_condition: bool,
     /// So many users come at once, and soon cancel, that a plan needs several transactions.
     pub crowd: bool,
-    /// Prints each step.
+    /// Prints each step, and after a violation all that is stored.
     pub narrate: bool,
 }
 
@@ -89,6 +89,10 @@ pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
     }
     checks::outcomes(&world);
     disks::outcomes(&world);
+    if mode.narrate && world.violation.borrow().is_some() {
+        world.items.borrow().values().for_each(|item| println!("{}", json!(item)));
+        world.objects.borrow().values().for_each(|object| println!("{object}"));
+    }
     world.executor.drop_tasks();
     world.lambda.take();
     world.violation.take().map_or_else(|| Ok(world.summary.take()), Err)

@@ -25,11 +25,12 @@ const MAX_NAME_BYTES: usize = 1024;
 pub async fn vet(service: &Service, request: &Request) -> Result<(), Failure> {
     let wish = &request.options.disk;
     let DiskWish::Named(name) = wish else { return Ok(()) };
-    if request.group.is_some()
-        && !matches!(service.find_disk(&request.user, name).await?, Found::Nothing)
-    {
-        // Only the pool's pass can refuse the rest of its group with it.
-        return Ok(());
+    if request.group.is_some() {
+        return match service.find_disk(&request.user, name).await? {
+            Found::Nothing => require_room(service, &request.user, name).await,
+            // Only the pool's pass can refuse the rest of its group with it.
+            Found::Foreign | Found::Ours(..) => Ok(()),
+        };
     }
     match find(service, &request.user, name).await? {
         None => require_room(service, &request.user, name).await,
@@ -164,8 +165,9 @@ async fn create(
             reject!("Disk '{}' was deleted. Reserve with it to have it back.", source.name);
         }
         disk.copy(&source, now);
-        let turn = directory::turn(&*service.outside.tables, user).await?;
-        writes.extend([stored_source.unchanged(), turn]);
+        // If its holder is ending, the stored source must say so, or the clone would not wait.
+        writes.extend(records::change(Some(&stored_source), Some(&source)));
+        writes.push(directory::turn(&*service.outside.tables, user).await?);
     }
     writes.extend(records::change(stored.as_ref(), Some(&disk)));
     Ok(writes)

@@ -101,13 +101,13 @@ async fn supply<'a>(
     let (mut starting, mut failure) = (0, None);
     for (index, (scalable, source)) in scalables.iter().zip(&sources).enumerate() {
         let (group, wanted) = (scalable.group, demand.awaited[index] + demand.more[index]);
-        // Never below the instances that exist, or the group would choose one to end.
+        // Never below the instances that exist, and back up to them if a stale write put it there:
+        // otherwise the group would choose one to end, or refuse to give up an idle one.
         let desired = match scalable.failure {
             Some(_) => live_instances(group) + demand.more[index],
             None => group.desired + demand.more[index],
         };
-        let desired =
-            desired.min(group.max).max(group.min).max(live_instances(group).min(group.desired));
+        let desired = desired.max(live_instances(group)).min(group.max).max(group.min);
         if desired != group.desired {
             tracing::info!(
                 group = group.name,
