@@ -9,8 +9,9 @@ use std::time::Duration;
 use futures::future::join_all;
 use gpuslice_core::id::ReservationId;
 use gpuslice_platform::inventory::Inventory;
-use gpuslice_platform::objects::Pod;
+use gpuslice_platform::objects::{Metadata, Pod};
 use gpuslice_platform::ports::{Fault, Queue, Result};
+use gpuslice_platform::sight;
 use gpuslice_platform::store::{Snapshot, directory};
 use gpuslice_platform::wire::row;
 use serde_json::{Value, json};
@@ -96,15 +97,21 @@ async fn remove_orphans(
             .values()
             .filter_map(|snapshot| snapshot.ledger.reservations.get(&id))
             .any(|owner| pod.is_claimed_by(owner));
-        if !is_claimed
-            && pod.metadata.deletion_timestamp.is_none()
-            && is_orphan(invocation, &id, pod).await?
-        {
-            tracing::warn!(reservation_id = %id, pod = pod.metadata.name, "deleting a pod that has no claim");
+        if is_claimed {
+            continue;
+        }
+        // A lost node's kubelet will never confirm that the pod has stopped.
+        let is_leaving = pod.metadata.deletion_timestamp.is_some();
+        let node = survey.nodes.iter().find(|node| node.metadata.name == pod.spec.node_name);
+        let is_stranded =
+            is_leaving && sight::machine(node).is_lost(&invocation.rules(), invocation.now());
+        if (!is_leaving || is_stranded) && is_orphan(invocation, &id, pod).await? {
+            let Metadata { name, uid, .. } = &pod.metadata;
+            tracing::warn!(reservation_id = %id, pod = name, "deleting a pod that has no claim");
             invocation
                 .outside
                 .cluster
-                .delete(invocation.pods(), &pod.metadata.name, &pod.metadata.uid, None)
+                .delete(invocation.pods(), name, uid, is_stranded.then_some(0))
                 .await?;
         }
     }

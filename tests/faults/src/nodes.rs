@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use gpuslice_core::ledger::NodeRecord;
 use gpuslice_platform::inventory::mig::{CONFIG_LABEL, STATE_LABEL};
 use gpuslice_platform::objects::{Node, slim};
-use gpuslice_platform::ports::Kind;
+use gpuslice_platform::ports::{Kind, Table};
+use gpuslice_platform::store::decode;
 use serde_json::{Value, json};
 
 use crate::cluster::{all, name_of};
+use crate::tables::items_of;
 use crate::world::World;
 use crate::{checks, disks};
 
@@ -148,6 +151,23 @@ pub fn node_changed(world: &Rc<World>, old: &Value, new: &Value) {
     if !old.is_null() && !config.is_null() && *config != old["metadata"]["labels"][CONFIG_LABEL] {
         let node = new.clone();
         world.spawn(async move |world| run_mig_manager(world, &node).await);
+    }
+}
+
+/// A node whose change and way back both failed waits for an operator, who does as the alarm says.
+pub fn restart_stuck_managers(world: &Rc<World>) {
+    let items = world.items.borrow();
+    for (key, item) in items_of(&items, Table::Ledger) {
+        let Some(name) = key.range.as_deref().and_then(|item| item.strip_prefix("n#")) else {
+            continue;
+        };
+        let body: BTreeMap<String, NodeRecord> = decode(item).expect("the ledger is readable");
+        if let Some(node) =
+            world.object(Kind::NODE, name).filter(|_| body["node"].slicing.is_stuck())
+        {
+            world.note("mig-manager restarted by an operator", || name.into());
+            world.spawn(async move |world| run_mig_manager(world, &node).await);
+        }
     }
 }
 

@@ -81,6 +81,7 @@ pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
         if world.elapsed() >= next_check {
             world.weather.set(Weather::default());
             next_check = world.elapsed() + SECOND * 20;
+            nodes::restart_stuck_managers(&world);
             match checks::unfinished(&world).or_else(|| disks::unfinished(&world)) {
                 None => break,
                 Some(what) => world.require(world.elapsed() < PATIENCE, || what),
