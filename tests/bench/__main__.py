@@ -35,13 +35,13 @@ TABLES: dict[str, Sizes] = {
         paths.operations: (30, 1000),
         paths.upkeep: (30, 1000),
         paths.disks: (30,),
-        paths.dra_fleet: (300,),
-        paths.history: (300,),
+        paths.dra_fleet: (30,),
+        paths.history: (30,),
     },
     "Commands": {commands.commands: (30, 1000), commands.up: (30,)},
     "Usage": {usage.one_reservation: (30, 1000), usage.idle_hour: (30, 1000)},
 }
-# These leave too much behind for the others, and so come last, in a second sandbox.
+# These leave too much behind for the others, so each gets a sandbox of its own.
 APART: tuple[Measure, ...] = (paths.dra_fleet, paths.history)
 BEGAN = time.monotonic()
 
@@ -91,12 +91,10 @@ def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     load = os.getloadavg()[0]
-    groups = [
-        {measure: sizes for measure, sizes in chosen.items() if (measure in APART) == is_apart}
-        for is_apart in (False, True)
-    ]
+    shared = {measure: sizes for measure, sizes in chosen.items() if measure not in APART}
+    apart = [{measure: (size,)} for measure in APART for size in chosen.get(measure, ())]
     try:
-        rows = [found for group in groups if group for found in run(group, alone=args.alone)]
+        rows = [found for some in (shared, *apart) if some for found in run(some, alone=args.alone)]
     except SandboxError as error:
         sys.exit(f"bench: {error}")
 

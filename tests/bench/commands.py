@@ -37,7 +37,7 @@ def commands(rig: Rig) -> Iterator[Row]:
     boxes = []
 
     def run(command: str) -> None:
-        gpuslice(rig.service, *command.split())
+        gpuslice(rig.service, *command.split(), identity="admin")
 
     def reserve() -> None:
         boxes.extend(gpuslice_json(rig.service, "reserve", "h100", "-g", 1, "--no-disk"))

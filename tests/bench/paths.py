@@ -88,8 +88,8 @@ def disks(rig: Rig) -> Iterator[Row]:
 
 
 def dra_fleet(rig: Rig) -> Iterator[Row]:
-    """A third as many nodes again, which list every placement of every slice."""
-    count = rig.cluster.size // 3
+    """Three times as many nodes again, which list every placement of every slice."""
+    count = rig.cluster.size * 3
     made = [dra.partitionable(f"dra-{number}", 8) for number in range(count)]
     others = (item for node, *slices in made for item in (*slices, *rig.cluster.daemons(node)))
     rig.cluster.add((node for node, *_ in made), others)
