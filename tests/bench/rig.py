@@ -77,7 +77,7 @@ class Rig:
     def theirs(self) -> Iterator["Side"]:
         baseline = self.baseline
         assert baseline
-        runs = 5 if self.cluster.size < 100 else 2
+        runs = 3 if self.cluster.size < 100 else 1
         with _BaselineSide(
             self, lambda name: baseline.function(name, self.endpoints), 1, runs
         ) as side:
