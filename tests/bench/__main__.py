@@ -92,7 +92,9 @@ def main() -> None:
         signal.signal(ending, signal.default_int_handler)
     load = os.getloadavg()[0]
     shared = {measure: sizes for measure, sizes in chosen.items() if measure not in APART}
-    apart = [{measure: (size,)} for measure in APART for size in chosen.get(measure, ())]
+    apart: list[Sizes] = [
+        {measure: (size,)} for measure in APART for size in chosen.get(measure, ())
+    ]
     try:
         rows = [found for some in (shared, *apart) if some for found in run(some, alone=args.alone)]
     except SandboxError as error:

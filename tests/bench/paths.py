@@ -134,5 +134,7 @@ def history(rig: Rig) -> Iterator[Row]:
         next_minute = time.monotonic() + 60
         _add_ended_rows(rig, ended)
         time.sleep(max(0, next_minute - time.monotonic()))
-        yield timed("The same a minute later, when every ETA is rewritten", nodes, side.sample(sweep))
+        yield timed(
+            "The same a minute later, when every ETA is rewritten", nodes, side.sample(sweep)
+        )
         yield timed(f"Sweep, {LIVE:,} live and {ENDED:,} ended", nodes, side.warm(sweep))
