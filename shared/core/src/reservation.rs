@@ -71,6 +71,9 @@ pub struct Reservation {
     pub state: State,
     /// How many times devices were claimed for it. Its pod carries the number.
     pub attempt: u32,
+    /// The pod whose ports it has, once this attempt's box is made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_uid: Option<String>,
     /// The disk that was lent to its latest claim.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk: Option<Mount>,
@@ -223,6 +226,7 @@ impl Reservation {
         Self {
             state: State::Queued(Waiting::default()),
             attempt: 0,
+            pod_uid: None,
             disk: None,
             duration: request.ask.duration,
             wanted: Setup { jupyter: request.options.jupyter, ..Setup::default() },

@@ -107,10 +107,10 @@ impl Pass<'_> {
         };
         let setup = reservation.wanted.clone();
         Ok(Some(match chore {
-            Chore::Provision => Report::Provisioned {
-                ports: service.template.provision(cluster, spec).await?,
-                setup,
-            },
+            Chore::Provision => {
+                let (pod_uid, ports) = service.template.provision(cluster, spec).await?;
+                Report::Provisioned { pod_uid, ports, setup }
+            }
             _ => Report::Updated {
                 jupyter_port: service.template.update(cluster, spec).await?,
                 setup,

@@ -159,11 +159,14 @@ impl Pass<'_> {
 
 fn sighting(reservation: &Reservation, pod: Option<&Pod>, machine: MachineSight) -> Sighting {
     let pod = pod.filter(|pod| pod.metadata.belongs_to(reservation));
-    Sighting {
-        pod: pod.map_or(PodSight::Gone, Pod::sight),
-        machine,
-        oom_at: pod.and_then(Pod::oom_at),
-    }
+    let sight = |pod: &Pod| match &reservation.pod_uid {
+        // A stalled invocation made it after the first was deleted, so the ports are not its own.
+        Some(uid) if *uid != pod.metadata.uid => {
+            PodSight::Displaced("Its pod was deleted from outside gpuslice.".into())
+        }
+        _ => pod.sight(),
+    };
+    Sighting { pod: pod.map_or(PodSight::Gone, sight), machine, oom_at: pod.and_then(Pod::oom_at) }
 }
 
 fn tail(log: &str) -> String {

@@ -148,6 +148,7 @@ impl Ledger {
 impl Reservation {
     fn claim(&mut self, placement: Placement, now: Timestamp) {
         self.attempt += 1;
+        self.pod_uid = None;
         self.inherited_pod = None;
         self.applied = Default::default();
         let progress = "Devices claimed; creating the box.".into();

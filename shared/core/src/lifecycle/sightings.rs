@@ -69,6 +69,7 @@ impl MachineSight {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
     Provisioned {
+        pod_uid: String,
         ports: Ports,
         setup: Setup,
     },
@@ -101,10 +102,11 @@ impl Ledger {
             return;
         };
         match (&mut reservation.state, report) {
-            (State::Preparing(starting), Report::Provisioned { ports, setup })
+            (State::Preparing(starting), Report::Provisioned { pod_uid, ports, setup })
                 if starting.ports.is_none() =>
             {
                 starting.ports = Some(ports);
+                reservation.pod_uid = Some(pod_uid);
                 reservation.applied = setup;
             }
             (State::Preparing(starting), Report::Delayed(why)) if starting.ports.is_none() => {

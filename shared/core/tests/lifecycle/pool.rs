@@ -147,8 +147,11 @@ impl Pool {
 
     pub fn provision(&mut self, id: &ReservationId) {
         let Reservation { attempt, wanted, .. } = self.ledger.reservations[id].clone();
-        let report =
-            Report::Provisioned { ports: Ports { ssh: 30_022, jupyter: None }, setup: wanted };
+        let report = Report::Provisioned {
+            pod_uid: "uid".into(),
+            ports: Ports { ssh: 30_022, jupyter: None },
+            setup: wanted,
+        };
         self.ledger.report(id, attempt, report, self.now);
     }
 

@@ -25,7 +25,12 @@ impl Template {
     /// Makes whatever of the box is missing, set up as `reservation.wanted`; it can be repeated
     /// after a crash at any step. `Fault::Refused` means that this box can never be made, and its
     /// text is shown to the user. Objects left by an earlier attempt give `Fault::Passing`.
-    pub async fn provision(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<Ports> {
+    /// Returns the pod's UID, and its ports.
+    pub async fn provision(
+        &self,
+        cluster: &dyn Cluster,
+        spec: Spec<'_>,
+    ) -> Result<(String, Ports)> {
         self.make(cluster, spec).await.map_err(races_pass)
     }
 
@@ -45,7 +50,7 @@ impl Template {
         site.change(secret).await.map_err(races_pass)
     }
 
-    async fn make(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<Ports> {
+    async fn make(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<(String, Ports)> {
         let claims = claim_specs(spec.placement);
         let wanted = self.pod(spec, claims.len())?;
         let pod = cluster.ensure(Kind::POD.within(&self.namespace), &wanted).await?;
@@ -62,8 +67,9 @@ impl Template {
         if revision_of(&secret) < spec.reservation.wanted.revision {
             ports.jupyter = site.change(secret).await?;
         }
+        let uid = pod["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
         site.release(pod, owner).await?;
-        Ok(ports)
+        Ok((uid, ports))
     }
 }
 

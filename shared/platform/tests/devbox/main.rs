@@ -84,7 +84,11 @@ impl Case {
     }
 
     fn provision(&self, cluster: &Namespace) -> Result<Ports> {
-        self.template().provision(cluster, self.spec()).now_or_never().unwrap()
+        self.template()
+            .provision(cluster, self.spec())
+            .now_or_never()
+            .unwrap()
+            .map(|(_, ports)| ports)
     }
 
     fn update(&self, cluster: &Namespace) -> Result<Option<u16>> {
