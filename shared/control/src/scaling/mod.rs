@@ -13,7 +13,7 @@ use gpuslice_core::fleet::Fleet;
 use gpuslice_core::layout::NodeLayout;
 use gpuslice_core::scaling::{Demand, Source};
 use gpuslice_platform::inventory::mig::{CONFIG_LABEL, ON_DEMAND, SLICING_LABEL};
-use gpuslice_platform::inventory::{Inventory, TYPE_LABEL};
+use gpuslice_platform::inventory::{Inventory, TYPE_LABEL, ZONE_LABEL};
 use gpuslice_platform::objects::Node;
 use gpuslice_platform::ports::{Group, Result};
 use gpuslice_platform::wire::excerpt;
@@ -27,7 +27,6 @@ use crate::{Invocation, Service};
 const SCALING_TAG: &str = "gpuslice/scaling";
 /// The rest of such a tag's key is a label that the group's nodes have.
 const LABEL_TAG: &str = "gpuslice/label/";
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 /// A group that opted in, with those of its instances that have joined the cluster.
 struct Scalable<'a> {
