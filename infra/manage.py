@@ -82,6 +82,13 @@ class Deployment:
         self.scratch = scratch
         if not self.file.is_file():
             sys.exit(f"There is no variables file {self.file}. Copy one from infra/examples.")
+        self.state = self.file.with_suffix(".tfstate")
+        # team.prod and team.test would have one state, and each would undo the other's deploy.
+        if not self.file.name.endswith((".tfvars", ".tfvars.json")):
+            sys.exit(
+                f"The name of {self.file} must end in .tfvars. Rename it and, if it has been "
+                f"deployed, give {self.state.name} the same new stem."
+            )
         self.variables = self._read_variables()
         self.catalog = self._named_file("catalog_file")
         self.pod_overlay = self._named_file("pod_overlay_file")
@@ -120,8 +127,7 @@ class Deployment:
     def open(self) -> None:
         """Points every later `tofu` command at this deployment."""
         use("awscli")
-        state = self.file.with_suffix(".tfstate")
-        os.environ.update(TF_VAR_state_file=str(state), TF_VAR_package_dir=str(PACKAGE_DIR))
+        os.environ.update(TF_VAR_state_file=str(self.state), TF_VAR_package_dir=str(PACKAGE_DIR))
         files = {"catalog_file": self.catalog, "pod_overlay_file": self.pod_overlay}
         options = [f"-var-file={self.file}"]
         options += [f"-var={name}={file}" for name, file in files.items() if file]

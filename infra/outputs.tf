@@ -1,7 +1,3 @@
-locals {
-  overruled = [for name, value in var.settings : name if !can(local.trusted[name]) && module.control_plane.settings[name] != value]
-}
-
 output "environment" {
   description = "Shell lines that point the gpuslice command at this deployment."
   value = join("", [
@@ -11,11 +7,6 @@ output "environment" {
       GPUSLICE_POD_OVERLAY = var.pod_overlay_file
     }) : "export ${name}='${replace(value, "'", "'\\''")}'\n" if value != null
   ])
-
-  precondition {
-    condition     = length(local.overruled) == 0
-    error_message = "Remove ${join(" and ", local.overruled)} from settings: other variables decide that. See docs/deploy.md."
-  }
 }
 
 output "functions" {

@@ -8,7 +8,7 @@ variable "region" {
 }
 
 variable "tags" {
-  description = "Tags for everything that is made."
+  description = "Tags for what is made, apart from users' disks and a new cluster's two system nodes."
   type        = map(string)
   default     = {}
 }
@@ -192,14 +192,26 @@ variable "image" {
   default     = null
 }
 
+# A function ignores a variable that it does not know, so a misspelt limit would limit nobody.
+locals {
+  open_settings = formatlist("GPUSLICE_%s", concat(
+    ["USER_ROLES", "IAM_USERS", "DELEGATES", "GPU_LIMITS", "GITHUB_URL", "HOST_NETWORK", "FQDN_DOMAIN", "DISK_GIB"],
+    var.shared_storage ? [] : ["SHARED_STORAGE_CLASS"],
+    formatlist("%s_SECONDS", [
+      "STARTUP", "GRACE", "RESLICE", "GROUP", "QUEUED", "PREPARING", "UNSCHEDULABLE", "IMAGE_PULL",
+      "NODE_LOSS", "RESLICE_DEADLINE", "CONFIG_LAG", "SNAPSHOT_RETRY", "IDLE_NODE", "LEASE",
+    ]),
+  ))
+}
+
 variable "settings" {
   description = "More GPUSLICE_ environment variables for the functions."
   type        = map(string)
   default     = {}
 
   validation {
-    condition     = alltrue([for name in keys(var.settings) : can(regex("^GPUSLICE_[A-Z_]+$", name))])
-    error_message = "Each key of settings is an environment variable in capitals, such as GPUSLICE_GPU_LIMITS."
+    condition     = length(setsubtract(keys(var.settings), local.open_settings)) == 0
+    error_message = "settings cannot have ${join(" or ", setsubtract(keys(var.settings), local.open_settings))}: it is misspelt, or other variables decide it. It may have ${join(", ", local.open_settings)}."
   }
 }
 

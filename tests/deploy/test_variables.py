@@ -10,6 +10,15 @@ from sandbox import ROOT
 EXAMPLE = (ROOT / "infra/examples/new-cluster.tfvars").read_text()
 
 
+def refusal(file, text):
+    file.write_text(text)
+    command = [sys.executable, ROOT / "infra/manage.py", "--vars", file, "package"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "zips" not in done.stdout
+    return " ".join(done.stderr.split())
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "remedy"),
     [
@@ -24,19 +33,16 @@ EXAMPLE = (ROOT / "infra/examples/new-cluster.tfvars").read_text()
         ('"ml-engineer"', '"arn:aws:iam::1:role/ml-engineer"', "by name, not by ARN"),
         ("region ", 'import_existing = ["disks"]\nfunction_prefix = "x"\nregion ', "Set paused"),
         ("region ", 'settings = { GPUSLICE_GRACE_SECONDS = "1m" }\nregion ', "number of seconds"),
+        ("region ", 'settings = { GPUSLICE_GPU_LIMIT = "*=8" }\nregion ', "LIMIT: it is misspelt"),
+        ("region ", 'settings = { GPUSLICE_IMAGE = "mine" }\nregion ', "other variables decide"),
         ("region ", 'catalog_file = "absent.yaml"\nregion ', "absent.yaml, which is not there"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, right, wrong, remedy):
     assert right in EXAMPLE
-    (tmp_path / "team.tfvars").write_text(EXAMPLE.replace(right, wrong, 1))
 
-    done = subprocess.run(
-        [sys.executable, ROOT / "infra/manage.py", "--vars", tmp_path / "team.tfvars", "package"],
-        capture_output=True,
-        text=True,
-    )
+    assert remedy in refusal(tmp_path / "team.tfvars", EXAMPLE.replace(right, wrong, 1))
 
-    assert done.returncode == 1
-    assert remedy in " ".join(done.stderr.split())
-    assert "zips" not in done.stdout
+
+def test_a_name_that_could_share_its_state_with_another_is_refused(tmp_path):
+    assert "end in .tfvars" in refusal(tmp_path / "team.tfvars.staging", EXAMPLE)

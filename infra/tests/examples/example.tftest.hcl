@@ -46,4 +46,14 @@ run "the_example_plans" {
     condition     = strcontains(output.environment, "export GPUSLICE_USER_ROLES='AROAMOCK'\n")
     error_message = "The functions do not trust the users' role."
   }
+
+  assert {
+    condition = toset([
+      for name in concat(local.open_settings, keys(module.control_plane.settings)) : trimsuffix(trimprefix(name, "GPUSLICE_"), "_SECONDS")
+      ]) == toset([
+      for name in flatten([for cell in regexall("(?m)^\\| `[^|]+", file("../docs/configuration.md")) : regexall("[A-Z][A-Z_.]+", cell)]) :
+      name if !startswith(name, "GPUSLICE_")
+    ])
+    error_message = "Each setting of docs/configuration.md, and no other, must be set here or be in local.open_settings."
+  }
 }
