@@ -22,7 +22,7 @@ node_groups = {
   # 32 slices.
   h100-cr1 = { size = 1, capacity_reservation_id = "cr-0aaaaaaaaaaaaaaa2", zone = "us-east-2a", mig_profile = "all-balanced", efa_cards = 0 }
 
-  # A capacity block of another instance type than the catalog's.
+  # A capacity block that has begun, of another instance type than the catalog's.
   h200-cr0 = {
     size                    = 1
     capacity_reservation_id = "cr-0aaaaaaaaaaaaaaa3"

@@ -128,6 +128,21 @@ run "groups_follow_the_catalog_and_their_overrides" {
   }
 }
 
+run "a_group_has_the_deployments_tags" {
+  command = plan
+  module { source = "./modules/node-groups" }
+  variables {
+    mig_presets = run.presets.models
+    groups      = { t4 = {} }
+    tags        = { team = "research", GpuType = "mine" }
+  }
+
+  assert {
+    condition     = { for tag in aws_autoscaling_group.this["t4"].tag : tag.key => tag.value } == { team = "research", GpuType = "t4" }
+    error_message = "A group needs the deployment's tags, beneath its own."
+  }
+}
+
 run "a_virtual_sku_gets_no_group" {
   command = plan
   module { source = "./modules/node-groups" }

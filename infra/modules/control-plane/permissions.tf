@@ -48,10 +48,10 @@ locals {
       write   = local.all_tables
       send    = keys(local.triggers.queues)
       inspect = local.all_queues
-      peek    = local.dead_letter_queues
+      peek    = local.dead_letter_queues # By hand, after an alarm.
       publish = true
       # `gpuslice doctor` and `adopt` look at our triggers, and at gpu-dev's.
-      see   = concat(local.see_groups, ["lambda:ListEventSourceMappings", "events:ListRules", "events:ListTargetsByRule"])
+      see   = ["lambda:ListEventSourceMappings", "events:ListRules", "events:ListTargetsByRule"]
       files = ["s3:GetObject"]
     }
   }

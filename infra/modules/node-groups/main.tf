@@ -82,7 +82,7 @@ resource "aws_autoscaling_group" "this" {
   protect_from_scale_in = true
   suspended_processes   = ["AZRebalance"]
 
-  # GPUs may be sold out, or a capacity block not yet begun. Neither should fail a deploy.
+  # GPUs may be sold out, which should not fail a deploy.
   wait_for_capacity_timeout = "0"
 
   launch_template {
@@ -91,7 +91,7 @@ resource "aws_autoscaling_group" "this" {
   }
 
   dynamic "tag" {
-    for_each = merge({ GpuType = each.value.type }, each.value.max_size != null ? local.scaling_tags[each.key] : {})
+    for_each = merge(var.tags, { GpuType = each.value.type }, each.value.max_size != null ? local.scaling_tags[each.key] : {})
     content {
       key                 = tag.key
       value               = tag.value

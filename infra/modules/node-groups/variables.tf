@@ -86,6 +86,6 @@ variable "ssh_cidrs" {
 }
 
 variable "tags" {
-  description = "For instances and their volumes, which the provider's default tags do not reach."
+  description = "For groups, instances and root volumes, which the provider's default tags do not reach."
   type        = map(string)
 }
