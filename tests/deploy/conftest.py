@@ -1,13 +1,12 @@
 """One deployment for the whole run, made as an operator makes it."""
 
-import signal
-
 import pytest
 
 from deploy.account import OPERATOR_ROLE, REMOTE_CHARTS, Account
 from deploy.eks import CLUSTER
 from e2e.service import Service
 from sandbox import ROOT, aws, fleet, stock_client
+from sandbox.processes import unwind_when_told_to_stop
 
 NEW_SKU = "  - {name: h100-mig-4g, backing: h100, profile: 4g.40gb}\n"
 OVERLAY = "metadata: {labels: {team: research}}\n"
@@ -15,8 +14,7 @@ OVERLAY = "metadata: {labels: {team: research}}\n"
 
 @pytest.fixture(scope="session")
 def account(tmp_path_factory):
-    # Unwind as on Ctrl-C, so that a run that is told to stop takes its sandbox with it.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unwind_when_told_to_stop()
     account = Account(tmp_path_factory.mktemp("deploy"))
     try:
         subnet = account.open()

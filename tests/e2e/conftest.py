@@ -1,7 +1,6 @@
 """One sandbox for the whole run, emptied before each test."""
 
 import os
-import signal
 
 import pytest
 
@@ -9,13 +8,12 @@ pytest.register_assert_rewrite("e2e.service")
 
 from e2e.service import Service  # noqa: E402
 from sandbox.instance import FUNCTIONS, Sandbox  # noqa: E402
+from sandbox.processes import unwind_when_told_to_stop  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
-    # Unwind as on Ctrl-C, so that a run that is told to stop takes its sandbox with it.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    unwind_when_told_to_stop()
     sandbox = Sandbox(tmp_path_factory.mktemp("sandbox"))
     sandbox.start_backends(os.environ.get("SANDBOX_PROFILE", "dev"))
     yield sandbox

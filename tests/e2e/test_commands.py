@@ -95,6 +95,7 @@ def test_the_env_file_runs_the_client_without_touching_the_users_home(directory,
 
 def test_up_refuses_a_directory_that_is_in_use_or_not_a_sandbox(directory, tmp_path):
     (tmp_path / "thesis.tex").write_text("years of work")
+    (tmp_path / "sandbox.json").write_text("{}")  # another program's
 
     assert "make down" in make("up", f"SANDBOX={directory}").stderr
     assert "holds other files" in make("up", f"SANDBOX={tmp_path}").stderr

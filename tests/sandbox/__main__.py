@@ -3,13 +3,13 @@
 import argparse
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
 from . import ROOT, SandboxError, demo, fleet, stock_client
 from .instance import FUNCTIONS, Sandbox
 from .kube import read_manifests
+from .processes import unwind_when_told_to_stop
 from .triggers import Triggers
 from .workers import Pool
 
@@ -99,9 +99,7 @@ def main() -> None:
     command.set_defaults(run=run_triggers)
 
     args = parser.parse_args()
-    # Unwind as on Ctrl-C, so that what was started is stopped.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    unwind_when_told_to_stop()
     try:
         args.run(Sandbox(args.directory), args)
     except SandboxError as error:

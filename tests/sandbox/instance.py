@@ -6,13 +6,13 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from . import ROOT, Json, SandboxError, aws, control_plane, fleet, tools
-from .kube import Kube, is_ready
+from . import ROOT, Json, SandboxError, aws, contents, control_plane, fleet, tools
+from .kube import Kube
 from .processes import Processes, free_ports, is_listening, wait_for
 from .triggers import scheduled_event
 from .workers import Function, Pool
@@ -35,14 +35,6 @@ WAIT_SECONDS = {
     "IDLE_NODE": 30,
     "SNAPSHOT_RETRY": 2,
 }
-# What `reset` removes, users before what they use. None stands for every namespace.
-DISPOSABLE = [
-    *((kind, None) for kind in ("Pod", "ResourceClaim", "PersistentVolumeClaim", "VolumeSnapshot")),
-    *((kind, NAMESPACE) for kind in ("Service", "Secret", "ConfigMap", "NetworkPolicy")),
-    ("ConfigMap", "gpu-operator"),
-    *((kind, None) for kind in ("VolumeAttachment", "PersistentVolume", "VolumeSnapshotContent")),
-    *((kind, None) for kind in ("ResourceSlice", "Node")),
-]
 
 Settings = Mapping[str, str]
 
@@ -71,42 +63,19 @@ class Sandbox:
         self, objects: Iterable[Json] = (), settings: Settings | None = None, profile: str = "dev"
     ) -> None:
         """Starts everything, with `objects` in the cluster. A failure leaves nothing running."""
-        self.start_backends(profile)
-        try:
+        objects = list(objects)
+        with self._starting(profile):
             self.aws.provision()
-            self.add(objects)
+            contents.create_groups(self.aws, objects)
+            self._finish_cluster()
+            self._create(objects)
             self.start_functions(settings)
             self.invoke("availability-updater")
-        except BaseException:
-            self.down()
-            raise
 
     def start_backends(self, profile: str = "dev") -> None:
         """Starts Kubernetes, the node side and the emulators: no nodes, tables or functions."""
-        self._claim_directory(profile)
-        processes, ports = self.processes, self.state["ports"]
-        try:
-            control_plane.start_storage(processes, ports)
-            control_plane.start_api_server(processes, ports, [*FUNCTIONS, "operator"])
-            self.aws.start(processes)
-            processes.wait_until("kube-apiserver", self.kube.is_serving)
-            control_plane.install(self.kube)
-            control_plane.start_controllers(processes, self.kube)
-            command: list[str | Path] = [
-                self.binary("gpuslice-node-side"),
-                f"--state={self.directory}",
-                f"--kubelet-port={ports['kubelet']}",
-                f"--keys-port={ports['node-side']}",
-            ]
-            admin = str(control_plane.kubeconfig(self.directory))
-            processes.start("node-side", command, {"KUBECONFIG": admin, "PATH": os.defpath})
-            for name in (*aws.PORTS, "node-side"):
-                processes.wait_until(name, partial(is_listening, ports[name]))
-            self._write_commands()
-            self._write_env()
-        except BaseException:
-            self.down()
-            raise
+        with self._starting(profile):
+            self._finish_cluster()
 
     def start_functions(self, settings: Settings | None = None, *, schedules: bool = True) -> None:
         """(Re)connects the triggers to cold functions, with `settings` over the sandbox's own."""
@@ -128,40 +97,14 @@ class Sandbox:
         """Stops every process. The logs stay until the next start."""
         for name in self.processes.running():
             self.processes.stop(name)
-        if self._state_file.exists():
+        if self._is_ours():
             (self.directory / "env").unlink(missing_ok=True)
 
     def add(self, objects: Iterable[Json]) -> None:
         """Creates objects, with an Auto Scaling group for each `gpuslice/group` label on Nodes."""
         objects = list(objects)
-        nodes = [item for item in objects if item["kind"] == "Node"]
-        groups: dict[str, list[Json]] = {}
-        for node in nodes:
-            if group := node["metadata"].get("labels", {}).get(fleet.GROUP_LABEL):
-                groups.setdefault(group, []).append(node)
-        for group, members in groups.items():
-            labels = members[0]["metadata"]["labels"]
-            zone = labels.get("topology.kubernetes.io/zone", aws.ZONES[0])
-            instances = self.aws.create_group(group, labels.get("GpuType", ""), len(members))
-            for node, instance in zip(members, instances, strict=True):
-                node.setdefault("spec", {}).setdefault("providerID", f"aws:///{zone}/{instance}")
-        for item in objects:
-            self._identify_owners(item["metadata"])
-            item["metadata"].pop("resourceVersion", None)  # as `kubectl get -o yaml` leaves it
-            (self.kube.apply if item["kind"] == "Namespace" else self.kube.create)(item)
-        # The stand-in kubelet leaves alone a node that is steered or brings its own conditions.
-        awaited = {
-            node["metadata"]["name"]
-            for node in nodes
-            if not node.get("status", {}).get("conditions")
-            and "sandbox.gpuslice/kubelet" not in json.dumps(node["metadata"])
-        }
-        self.processes.wait_until(
-            "node-side",
-            lambda: (
-                awaited <= {n["metadata"]["name"] for n in self.kube.list("Node") if is_ready(n)}
-            ),
-        )
+        contents.create_groups(self.aws, objects)
+        self._create(objects)
 
     def reset(self) -> None:
         """Back to an empty cluster and empty AWS resources, with the triggers disconnected."""
@@ -172,7 +115,7 @@ class Sandbox:
         shutil.rmtree(self.directory / "homes", ignore_errors=True)
         if not self.processes.find("kube-apiserver"):
             self.start_api_server_again()
-        wait_for("the cluster to empty", lambda: not self._delete_disposable_objects())
+        wait_for("the cluster to empty", lambda: not contents.delete_all(self.kube, NAMESPACE))
         control_plane.install(self.kube)
 
     def start_api_server_again(self) -> None:
@@ -214,35 +157,52 @@ class Sandbox:
         with Pool(self.function(name, settings)) as pool:
             return pool.invoke(scheduled_event() if event is None else event)
 
-    def _identify_owners(self, metadata: Json) -> None:
-        """Fills in the UIDs of owners given by name, since only the API server knows them."""
-        for owner in metadata.get("ownerReferences", []):
-            namespace = metadata.get("namespace", "default")
-            if "uid" not in owner and (
-                found := self.kube.get(owner["kind"], owner["name"], namespace)
-            ):
-                owner["uid"] = found["metadata"]["uid"]
+    @contextlib.contextmanager
+    def _starting(self, profile: str) -> Iterator[None]:
+        """Yields once AWS answers, while the API server, which takes longest, is still starting."""
+        self._claim_directory(profile)
+        processes, ports = self.processes, self.state["ports"]
+        try:
+            self.aws.start(processes)
+            control_plane.start_storage(processes, ports)
+            control_plane.start_api_server(processes, ports, [*FUNCTIONS, "operator"])
+            for name in aws.PORTS:
+                processes.wait_until(name, partial(is_listening, ports[name]))
+            yield
+        except BaseException:
+            self.down()
+            raise
 
-    def _delete_disposable_objects(self) -> bool:
-        """Returns whether there were any."""
-        found = False
-        for kind, only_namespace in DISPOSABLE:
-            items = self.kube.list(kind, only_namespace or "") if self.kube.serves(kind) else []
-            found = found or bool(items)
-            for namespace in {item["metadata"].get("namespace", "") for item in items}:
-                self.kube.delete(kind, namespace=namespace, at_once=True)
-            for metadata in (item["metadata"] for item in items):
-                if metadata.get("finalizers"):
-                    name, namespace = metadata["name"], metadata.get("namespace", "")
-                    with contextlib.suppress(SandboxError):  # it went by itself
-                        self.kube.patch(kind, name, {"metadata": {"finalizers": None}}, namespace)
-        return found
+    def _finish_cluster(self) -> None:
+        processes, ports = self.processes, self.state["ports"]
+        processes.wait_until("kube-apiserver", self.kube.is_serving)
+        control_plane.install(self.kube)
+        command: list[str | Path] = [
+            self.binary("gpuslice-node-side"),
+            f"--state={self.directory}",
+            f"--kubelet-port={ports['kubelet']}",
+            f"--keys-port={ports['node-side']}",
+        ]
+        admin = str(control_plane.kubeconfig(self.directory))
+        processes.start("node-side", command, {"KUBECONFIG": admin, "PATH": os.defpath})
+        control_plane.start_controllers(processes, self.kube)
+        processes.wait_until("node-side", partial(is_listening, ports["node-side"]))
+        self._write_commands()
+        self._write_env()
+
+    def _create(self, objects: list[Json]) -> None:
+        contents.create_objects(self.kube, objects)
+        self.processes.wait_until("node-side", lambda: contents.nodes_are_ready(self.kube, objects))
+
+    def _is_ours(self) -> bool:
+        """Whether a sandbox made the directory. Other programs write a sandbox.json too."""
+        return self._state_file.exists() and self.processes.records.is_dir()
 
     def _claim_directory(self, profile: str) -> None:
         directory = self.directory
         if self.processes.running():
             raise SandboxError(f"a sandbox is running in {directory}: run `make down` first")
-        if self._state_file.exists():
+        if self._is_ours():
             shutil.rmtree(directory)
         elif directory.exists() and any(directory.iterdir()):
             raise SandboxError(f"{directory} holds other files: give SANDBOX a new directory")

@@ -21,6 +21,12 @@ MARK = "SANDBOX_PROCESS"
 PORTS = range(12000, 30000)
 
 
+def unwind_when_told_to_stop() -> None:
+    """Treats SIGTERM and SIGHUP as Ctrl-C, so that whoever started a sandbox can stop it."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+
+
 def free_ports(*names: str) -> dict[str, int]:
     def is_free(port: int) -> bool:
         with socket.socket() as probe, contextlib.suppress(OSError):
