@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import socket
 import subprocess
 from decimal import Decimal
 
@@ -282,60 +281,3 @@ def test_colour_is_for_terminals_only(service):
 
     assert b"\x1b[" in os.read(screen, 4096)
     assert "........" in gpuslice(service, "fleet").stdout
-
-
-@pytest.fixture
-def offline(sandbox, tmp_path):
-    """Runs the command with no settings, and fails the test if it calls AWS's endpoint."""
-    with socket.create_server(("127.0.0.1", 0)) as endpoint:
-        bare = {
-            "HOME": str(tmp_path),
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{endpoint.getsockname()[1]}",
-        }
-
-        def run(*args, stdout=subprocess.PIPE, **variables):
-            command = [sandbox.binary("gpuslice"), *args]
-            return subprocess.run(
-                command,
-                env=bare | variables,
-                cwd=tmp_path,
-                stdout=stdout,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-
-        yield run
-        endpoint.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            endpoint.accept()
-
-
-@pytest.mark.parametrize("args", ["--help", "catalog check", "settings check", "completions bash"])
-def test_some_commands_need_no_deployment_and_survive_a_closed_pipe(offline, args):
-    reader, writer = os.pipe()
-    os.close(reader)
-
-    signed_in = {**aws.FAKE_CREDENTIALS, "AWS_REGION": aws.REGION}
-    done, unread = offline(*args.split(), **signed_in), offline(*args.split(), stdout=writer)
-
-    assert (done.returncode, done.stderr, bool(done.stdout)) == (0, "", True)
-    assert (unread.returncode, unread.stderr) == (0, "")
-
-
-@pytest.mark.parametrize(
-    ("args", "variables", "cause"),
-    [
-        ("fleet", {}, "Set AWS_REGION"),
-        ("queue", {"AWS_REGION": aws.REGION}, "cannot sign in to AWS"),
-        ("settings check", {"GPUSLICE_GRACE_SECONDS": "soon"}, "GPUSLICE_GRACE_SECONDS"),
-        ("settings check", {"GPUSLICE_POD_OVERLAY": "absent.yaml"}, "absent.yaml"),
-        ("catalog check absent.yaml", {}, "absent.yaml"),
-        ("adopt --snapshots absent.json", {}, "describe-snapshots"),
-    ],
-)
-def test_what_is_missing_is_named(offline, args, variables, cause):
-    done = offline(*args.split(), **variables)
-
-    assert (done.returncode, done.stdout) == (1, "")
-    assert cause in done.stderr

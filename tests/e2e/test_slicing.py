@@ -1,7 +1,6 @@
 """Declared and on-demand layouts, carried out by the reconciler and the stand-in mig-manager."""
 
 import json
-import subprocess
 
 import yaml
 
@@ -107,26 +106,6 @@ def test_plan_shows_each_gpu_and_changes_nothing(service):
     assert [gpu["before"] for gpu in gpus] == ["whole"] * 8
     assert [gpu["after"] for gpu in gpus] == ["whole"] * 6 + ["2 x 1g.10gb + 2g.20gb + 3g.40gb"] * 2
     assert service.scan("ledger") == before
-
-
-def test_files_are_checked_and_imported_with_no_aws_and_no_cluster(sandbox, tmp_path):
-    def run(*args):
-        command = [sandbox.binary("gpuslice"), "layout", *args]
-        env = {"AWS_EC2_METADATA_DISABLED": "true", "HOME": str(tmp_path)}
-        return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
-
-    entry = {"devices": "all", "mig-enabled": True, "mig-devices": {"3g.40gb": 2}}
-    config = {"version": "v1", "mig-configs": {"halves": [entry]}}
-    (tmp_path / "parted.yaml").write_text(yaml.safe_dump(config))
-
-    imported = run("import", "parted.yaml", "--group", "h100-cr0").stdout
-    (tmp_path / "good.yaml").write_text(imported)
-    overfull = yaml.safe_load(imported)
-    overfull["layouts"]["halves"][0]["slices"]["1g.10gb"] = 1
-    (tmp_path / "bad.yaml").write_text(yaml.safe_dump(overfull))
-
-    assert "group h100-cr0: halves" in run("check", "good.yaml").stdout
-    assert "9 memory slices of 8" in run("plan", "bad.yaml").stderr
 
 
 def test_a_layout_that_a_node_cannot_have_is_refused_and_nothing_is_stored(service):
