@@ -81,6 +81,9 @@ fn overfull_card_is_refused_with_what_is_short() {
     }
     assert_eq!(refusal("h100-80gb", &[("3g.40gb", 1), ("4g.40gb", 1)]), None);
     assert_eq!(refusal("h100-80gb", &[("1c.3g.40gb", 4), ("2c.3g.40gb", 1)]), None);
+    assert_eq!(refusal("h100-80gb", &[("1c.3g.40gb", 2), ("2c.3g.40gb", 2)]), None);
+    assert_eq!(refusal("a100-80gb", &[("2g.20gb", 3), ("1g.10gb+me", 1)]), None);
+    assert_eq!(refusal("rtx-pro-6000-96gb", &[("1g.24gb+me.all", 1), ("1g.24gb-me", 3)]), None);
 }
 
 #[test]

@@ -115,6 +115,7 @@ fn import_refuses_what_it_cannot_keep() {
         operator(&format!("{{gpu: 0, migEnabled: true, gpuInstances: [{instances}]}}"))
     };
     let half = "{profile: 3g.20gb, computeInstances: [1c.3g.20gb]}";
+    let two_thirds = "{profile: 3g.20gb, computeInstances: [1c.3g.20gb, 1c.3g.20gb]}";
     let parted = |devices| {
         format!(
             "version: v1\nmig-configs: {{x: [{{devices: all, mig-enabled: true, mig-devices: {devices}}}]}}"
@@ -122,6 +123,10 @@ fn import_refuses_what_it_cannot_keep() {
     };
     for (file, cause) in [
         (gpu(&format!("{half}, {half}")), "would make 1, not 2"),
+        (
+            gpu(&format!("{two_thirds}, {two_thirds}")),
+            "would make [1c.3g.20gb] and [1c.3g.20gb, 1c.3g.20gb, 1c.3g.20gb]",
+        ),
         (gpu("{profile: 3g.20gb, computeInstances: [1c.2g.10gb]}"), "no compute instance of"),
         (gpu("{profile: 3g.20gb}, {profile: 3g.20gb}, {profile: 1g.5gb}"), "node dgx1, GPU 0"),
         (parted("{3g.40gb: 2, 1g.10gb: 1}"), "does not fit"),

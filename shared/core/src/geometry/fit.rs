@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 
 use super::{Footprint, GpuModel, Profile, UnknownProfile};
 
+/// A compute instance: the profile of its GPU instance, and how many compute slices it takes.
+type Device<'a> = (&'a Profile, u32);
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Misfit {
     #[error(transparent)]
@@ -46,12 +49,11 @@ impl GpuModel {
             false => Ok(()),
         };
 
-        let devices = counts.iter().map(|(name, &count)| Ok((self.device(name)?, count)));
-        let devices = devices.collect::<Result<Vec<_>, Misfit>>()?;
+        let devices = self.devices(counts)?;
         let compute = devices.iter().map(|&((_, size), count)| u64::from(size) * u64::from(count));
         short("compute", compute.sum(), self.compute_slices)?;
 
-        let instances = gpu_instances(devices);
+        let instances: Vec<_> = pack(devices).into_iter().map(|(profile, _)| profile).collect();
         let total = |of: fn(&Profile) -> u32| instances.iter().map(|p| u64::from(of(p))).sum();
         short("compute", total(|profile| profile.compute_slices), self.compute_slices)?;
         short("memory", total(Profile::memory_slices), self.memory_slices)?;
@@ -63,14 +65,28 @@ impl GpuModel {
         Ok(instances.into_iter().zip(placements).collect())
     }
 
-    /// A device's name as mig-manager writes it, which is with no `c` part if it fills its instance.
-    pub fn device_name(&self, written: &str) -> Result<String, Misfit> {
-        let (Profile { name, compute_slices, .. }, size) = self.device(written)?;
-        Ok(if size == *compute_slices { name.clone() } else { format!("{size}c.{name}") })
+    /// The devices in each GPU instance that mig-manager would make. They must be known to fit.
+    pub(crate) fn grouping(
+        &self,
+        counts: &BTreeMap<String, u32>,
+    ) -> Result<Vec<Vec<String>>, Misfit> {
+        let names = |(profile, sizes): (&Profile, Vec<u32>)| {
+            sizes.into_iter().map(|size| name_of((profile, size))).collect()
+        };
+        Ok(pack(self.devices(counts)?).into_iter().map(names).collect())
     }
 
-    /// The GPU instance and the compute slices of a device that mig-manager can make.
-    fn device(&self, name: &str) -> Result<(&Profile, u32), Misfit> {
+    /// A device's name as mig-manager writes it.
+    pub fn device_name(&self, written: &str) -> Result<String, Misfit> {
+        self.device(written).map(name_of)
+    }
+
+    fn devices(&self, counts: &BTreeMap<String, u32>) -> Result<Vec<(Device<'_>, u32)>, Misfit> {
+        counts.iter().map(|(name, &count)| Ok((self.device(name)?, count))).collect()
+    }
+
+    /// Refuses a device that mig-manager cannot make.
+    fn device(&self, name: &str) -> Result<Device<'_>, Misfit> {
         let split = split_of(name);
         let profile = self.find_profile(split.map_or(name, |(_, profile)| profile))?;
         let size = split.map_or(profile.compute_slices, |(size, _)| size);
@@ -82,23 +98,33 @@ impl GpuModel {
     }
 }
 
-/// Packs compute instances into as few GPU instances as hold them, as mig-manager does. Those with
-/// the most memory come first.
-fn gpu_instances(mut devices: Vec<((&Profile, u32), u32)>) -> Vec<&Profile> {
+/// It has no `c` part if it fills its instance.
+fn name_of((Profile { name, compute_slices, .. }, size): Device<'_>) -> String {
+    if size == *compute_slices { name.clone() } else { format!("{size}c.{name}") }
+}
+
+/// The fewest GPU instances that hold these devices, each with the sizes of its own. mig-parted
+/// fills an instance before it makes the next, largest device first, and tries other orders until
+/// one fits. Those with the most memory come first here, since they are the hardest to place.
+fn pack(mut devices: Vec<(Device<'_>, u32)>) -> Vec<(&Profile, Vec<u32>)> {
     devices.sort_by_key(|&((profile, size), _)| Reverse((profile.memory_slices(), size)));
-    let mut instances: Vec<(&Profile, u32)> = Vec::new();
+    let mut instances: Vec<(&Profile, Vec<u32>)> = Vec::new();
     for ((profile, size), count) in devices {
         for _ in 0..count {
-            match instances.iter_mut().find(|(of, left)| of.name == profile.name && *left >= size) {
-                Some((_, left)) => *left -= size,
-                None => instances.push((profile, profile.compute_slices - size)),
+            let with_room = instances.iter_mut().find(|(of, sizes)| {
+                sizes.iter().sum::<u32>() + size <= of.compute_slices && of.name == profile.name
+            });
+            match with_room {
+                Some((_, sizes)) => sizes.push(size),
+                None => instances.push((profile, vec![size])),
             }
         }
     }
-    instances.into_iter().map(|(profile, _)| profile).collect()
+    instances
 }
 
-/// One `+me` instance at most, and beside `+me.all` only instances that do without (`-me`).
+/// A card has one optical flow accelerator, which every `+me` profile takes. `+me.all` takes all
+/// its decoders too, of which only `-me` profiles need none.
 fn media_engines_suffice(instances: &[&Profile]) -> bool {
     let count = |test: fn(&Profile) -> bool| instances.iter().filter(|p| test(p)).count();
     count(Profile::takes_media_engines) <= 1

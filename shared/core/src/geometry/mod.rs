@@ -89,7 +89,8 @@ impl Profile {
         self.placements[0].count_ones()
     }
 
-    /// The sizes of the compute instances into which it can be split, itself last.
+    /// The sizes of the compute instances into which it can be split, itself last. NVIDIA's guide
+    /// also names `3c.4g`, but cards do not offer it and mig-parted does not know it.
     pub fn compute_instance_sizes(&self) -> impl Iterator<Item = u32> {
         (1..=self.compute_slices.div_ceil(2).min(self.compute_slices - 1))
             .chain([self.compute_slices])

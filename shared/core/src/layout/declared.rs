@@ -307,16 +307,16 @@ impl Rule {
             (Some(false), false) => {
                 Err("it has slices with MIG off; remove one or the other".into())
             }
-            _ => self.instances().map(drop).map_err(|misfit| misfit.to_string()),
+            _ => self.fitting_model().map(drop).map_err(|misfit| misfit.to_string()),
         }
     }
 
-    /// How many GPU instances it makes on a model that can hold it. If none can, the error is that
-    /// of the model that has the most of its profiles.
-    pub(super) fn instances(&self) -> Result<usize, Misfit> {
-        let fit = |model: &GpuModel| match self.card(model)? {
-            CardLayout::Whole => Ok(0),
-            CardLayout::Sliced(counts) => model.fit(&counts).map(|instances| instances.len()),
+    /// A model that can hold it. If none can, the error is that of the model that has the most of
+    /// its profiles.
+    pub(super) fn fitting_model(&self) -> Result<&'static GpuModel, Misfit> {
+        let fit = |model: &'static GpuModel| match self.card(model)? {
+            CardLayout::Whole => Ok(model),
+            CardLayout::Sliced(counts) => model.fit(&counts).map(|_| model),
         };
         let lacking = |model: &&GpuModel| {
             self.slices.keys().filter(|name| model.device_name(name).is_err()).count()

@@ -107,12 +107,11 @@ fn chosen<T>(
 fn from_parted(yaml: &str, only: Option<&str>) -> Result<Imported, String> {
     let configs = chosen(parted::Config::parse(yaml)?.mig_configs, only)?;
     let mut imported = Imported::default();
-    let mut unknown = None;
     for (name, entries) in configs {
         let blame = |cause: String| format!("config '{name}': {cause}");
         let rules: Vec<_> = entries.iter().filter_map(Entry::rule).collect();
         // NVIDIA's own file covers every card that it has made.
-        let cause = match rules.iter().find_map(|rule| rule.instances().err()) {
+        let cause = match rules.iter().find_map(|rule| rule.fitting_model().err()) {
             Some(Misfit::Unknown(profile)) => profile.to_string(),
             _ if rules.is_empty() => "it is for no GPU model that is known".into(),
             _ => {
@@ -121,9 +120,12 @@ fn from_parted(yaml: &str, only: Option<&str>) -> Result<Imported, String> {
                 continue;
             }
         };
-        imported.left_out.push(unknown.insert(blame(cause)).clone());
+        imported.left_out.push(blame(cause));
     }
-    unknown.filter(|_| imported.file.layouts.is_empty()).map_or(Ok(imported), Err)
+    match imported.left_out.last() {
+        Some(cause) if imported.file.layouts.is_empty() => Err(cause.clone()),
+        _ => Ok(imported),
+    }
 }
 
 fn from_operator(nodes: BTreeMap<String, OperatorNode>) -> Result<Imported, String> {
@@ -159,22 +161,38 @@ impl OperatorGpu {
         if !self.mig_enabled && !instances.is_empty() {
             return Err("it has gpuInstances with migEnabled false; remove one or the other".into());
         }
+        let groups = instances.iter().map(GpuInstance::devices).collect::<Result<Vec<_>, _>>()?;
         let mut slices = BTreeMap::new();
-        for instance in instances {
-            for name in instance.devices()? {
-                *slices.entry(name).or_default() += 1;
-            }
+        for name in groups.iter().flatten() {
+            *slices.entry(name.clone()).or_default() += 1;
         }
         let rule = Rule::new(Gpus::Some(vec![self.gpu]), Vec::new(), self.mig_enabled, slices);
-        match rule.instances().map_err(|misfit| misfit.to_string())? {
-            made if made == instances.len() => Ok(rule),
-            made => Err(format!(
+        match regrouping(&rule, groups).map_err(|misfit| misfit.to_string())? {
+            None => Ok(rule),
+            Some(made) => Err(format!(
                 "mig-manager fills one GPU instance with compute instances before it makes the \
-                 next, so it would make {made}, not {}; fill each with compute instances",
-                instances.len()
+                 next, so it would make {made}; fill each with compute instances"
             )),
         }
     }
+}
+
+/// The GPU instances that the rule gives, if they are not these. A rule only counts its devices.
+fn regrouping(rule: &Rule, mut wanted: Vec<Vec<String>>) -> Result<Option<String>, Misfit> {
+    let model = rule.fitting_model()?;
+    for name in wanted.iter_mut().flatten() {
+        *name = model.device_name(name)?;
+    }
+    let mut made = model.grouping(&rule.slices)?;
+    for groups in [&mut made, &mut wanted] {
+        groups.iter_mut().for_each(|group| group.sort());
+        groups.sort();
+    }
+    if made.len() != wanted.len() {
+        return Ok(Some(format!("{}, not {}", made.len(), wanted.len())));
+    }
+    let spelt: Vec<_> = made.iter().map(|group| format!("[{}]", group.join(", "))).collect();
+    Ok((made != wanted).then(|| spelt.join(" and ")))
 }
 
 impl GpuInstance {
