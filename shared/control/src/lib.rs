@@ -2,6 +2,7 @@
 //!
 //! A pass reaches the world only through its ports, and can be repeated or cut short at any point.
 
+mod amend;
 pub mod availability;
 pub mod commit;
 pub mod disks;

@@ -37,7 +37,10 @@ impl ConfigMap {
         };
         let config = object["data"][FILE_NAME].as_str().map(Config::parse).transpose();
         let config = config.map_err(|error| {
-            Fault::Refused(format!("mend {FILE_NAME} in ConfigMap {name}, which mig-manager cannot read either: {error}"))
+            Fault::Refused(format!(
+                "mend {FILE_NAME} in ConfigMap {name}, which mig-manager cannot read either: \
+                 {error}"
+            ))
         })?;
         let config = config.unwrap_or_default();
         let noted = object["metadata"]["annotations"][WRITTEN_ANNOTATION].as_str();
@@ -77,10 +80,11 @@ impl ConfigMap {
         }
 
         let (maps, name) = place(service);
+        let annotations = json!({ WRITTEN_ANNOTATION: json!(self.written).to_string() });
         let mut object = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
-            "metadata": { "name": name, "annotations": { WRITTEN_ANNOTATION: json!(self.written).to_string() } },
+            "metadata": { "name": name, "annotations": annotations },
             // JSON is YAML, and leaves no doubt that a PCI ID is a string.
             "data": { FILE_NAME: format!("{:#}", json!(self.config)) },
         });

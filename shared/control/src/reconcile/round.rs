@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use futures::{StreamExt, stream};
-use gpuslice_core::ledger::Ledger;
+use gpuslice_core::ledger::{Ledger, NodeRecord};
 use gpuslice_core::reservation::State;
 use gpuslice_core::reslice::{News, Origin, Sight, Situation, Slicing, Step, Waits};
 use gpuslice_core::time::Timestamp;
@@ -22,10 +22,8 @@ use gpuslice_platform::wire::events;
 use super::config_map::ConfigMap;
 use super::declarations::Declarations;
 use crate::Invocation;
-use crate::commit::Extras;
 use crate::wake::Subject;
 
-const MAX_LOST_RACES: u32 = 6;
 const PATCHES_AT_ONCE: usize = 16;
 
 #[derive(Default)]
@@ -44,6 +42,14 @@ struct Look<'a> {
     sights: Vec<(&'a Node, Sight)>,
     declarations: Declarations<'a>,
     entries: BTreeMap<String, Timestamp>,
+}
+
+/// What a look means for one pool.
+struct Decided<'a> {
+    steps: Vec<(&'a Node, Step)>,
+    stuck: usize,
+    /// A fence has moved while requests wait.
+    wakes_pool: bool,
 }
 
 pub async fn run(
@@ -109,38 +115,17 @@ impl<'a> Look<'a> {
         {
             return Ok(Vec::new());
         }
-        let mut lost_races = 0;
-        let (committed, steps, is_replanned) = loop {
-            let before = invocation.store.load(pool).await?;
-            let mut ledger = before.ledger.clone();
-            let steps = self.decide(invocation, earlier, &mut ledger);
-            let (allowances, now) = (invocation.rules().allowances, invocation.now());
-            let is_replanned = ledger.nodes.iter().any(|(name, record)| {
-                let standing = record.slicing.standing(allowances, now);
-                standing != slicing_of(&before.ledger, name).standing(allowances, now)
-            });
-            if is_replanned {
-                ledger.request_review();
-            }
-            match invocation.commit(&before, ledger, Extras::default()).await {
-                Err(Fault::Unmet(_) | Fault::Conflict(_)) if lost_races < MAX_LOST_RACES => {
-                    lost_races += 1
-                }
-                committed => break (committed?, steps, is_replanned),
-            }
-        };
+        let Decided { steps, stuck, wakes_pool } =
+            invocation.amend(pool, |ledger| self.decide(invocation, earlier, ledger)).await?;
 
-        let ledger = &committed.snapshot.ledger;
-        progress.stuck += ledger.nodes.values().filter(|record| record.slicing.is_stuck()).count();
+        progress.stuck += stuck;
         let next = steps.iter().filter_map(|(_, step)| step.look_again).min();
         progress.look_again.extend(next.map(|at| (pool.clone(), at)));
-        let mut events = committed.events;
         let news = steps.iter().filter_map(|(node, step)| Some((node, step.news.as_ref()?)));
-        events.extend(
-            news.map(|(node, news)| event(pool, &node.metadata.name, news, invocation.now())),
-        );
-        invocation.announce(events).await;
-        if is_replanned && !ledger.queue().is_empty() {
+        let events =
+            news.map(|(node, news)| event(pool, &node.metadata.name, news, invocation.now()));
+        invocation.announce(events.collect()).await;
+        if wakes_pool {
             // If this is lost, the sweep finds the review that was asked for.
             let woken = invocation
                 .wake_after(Subject::Pool(pool.clone()).after(hops), Duration::ZERO)
@@ -151,6 +136,29 @@ impl<'a> Look<'a> {
     }
 
     fn decide(
+        &self,
+        invocation: &Invocation<'_>,
+        earlier: &Snapshot,
+        ledger: &mut Ledger,
+    ) -> Decided<'a> {
+        let before = ledger.nodes.clone();
+        let steps = self.advance_nodes(invocation, earlier, ledger);
+        let (allowances, now) = (invocation.rules().allowances, invocation.now());
+        let is_replanned = ledger.nodes.iter().any(|(name, record)| {
+            record.slicing.standing(allowances, now)
+                != slicing_of(&before, name).standing(allowances, now)
+        });
+        if is_replanned {
+            ledger.request_review();
+        }
+        Decided {
+            steps,
+            stuck: ledger.nodes.values().filter(|record| record.slicing.is_stuck()).count(),
+            wakes_pool: is_replanned && !ledger.queue().is_empty(),
+        }
+    }
+
+    fn advance_nodes(
         &self,
         invocation: &Invocation<'_>,
         earlier: &Snapshot,
@@ -176,7 +184,7 @@ impl<'a> Look<'a> {
             let name = &node.metadata.name;
             gone.remove(name);
             let record = ledger.nodes.entry(name.clone()).or_default();
-            if record.slicing != slicing_of(&earlier.ledger, name) {
+            if record.slicing != slicing_of(&earlier.ledger.nodes, name) {
                 steps.push((*node, Step { look_again: Some(now), ..Step::default() }));
             } else if record.retiring.is_none() {
                 let situation = Situation {
@@ -213,8 +221,8 @@ impl Progress {
     }
 }
 
-fn slicing_of(ledger: &Ledger, node: &str) -> Slicing {
-    ledger.nodes.get(node).map(|record| record.slicing.clone()).unwrap_or_default()
+fn slicing_of(records: &BTreeMap<String, NodeRecord>, node: &str) -> Slicing {
+    records.get(node).map(|record| record.slicing.clone()).unwrap_or_default()
 }
 
 /// Also logs the news.
@@ -225,7 +233,13 @@ fn event(
     at: Timestamp,
 ) -> Event {
     tracing::info!(pool, node, ?outcome, reason, "layout {layout}");
-    let origin = if *origin == Origin::OnDemand { "on_demand" } else { "declared" };
-    let detail = item! { "pool": pool, "node": node, "outcome": outcome, "origin": origin, "layout": layout.to_string(), "reason": reason };
+    let detail = item! {
+        "pool": pool,
+        "node": node,
+        "outcome": outcome,
+        "origin": if *origin == Origin::OnDemand { "on_demand" } else { "declared" },
+        "layout": layout.to_string(),
+        "reason": reason,
+    };
     events::event("Layout Changed", detail, at)
 }
