@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::catalog::{Catalog, Machine};
-use crate::fleet::{Compute, Devices, Fleet, Node, Strategy};
+use crate::fleet::{Devices, Fleet, Node, Strategy};
 use crate::layout::{CardLayout, NodeLayout};
 use crate::ledger::Ledger;
 use crate::lifecycle::schedule::Scene;
 use crate::plan::Fence;
+use crate::simulate::idle_node;
+
+/// The kubelet's default.
+const MAX_PODS: u32 = 110;
 
 /// A group that can grow.
 #[derive(Clone, Debug)]
@@ -35,13 +39,19 @@ pub struct Demand {
 }
 
 impl Ledger {
+    /// The nodes on which a reservation holds devices.
+    pub fn claimed_nodes(&self) -> BTreeSet<&str> {
+        let placements = self.reservations.values().filter_map(|holder| holder.state.placement());
+        placements.map(|held| &*held.node).collect()
+    }
+
     /// Serves the queue from the fleet, then from what is coming, then from each source in turn,
     /// so a machine is asked for only if it starts someone whom nothing else would.
     pub fn demand(&self, scene: &Scene<'_>, sources: &[Source]) -> Demand {
         let (mut ledger, mut fleet) = (self.clone(), scene.fleet.clone());
         let most = self.queue().iter().map(Vec::len).sum::<usize>().try_into().unwrap_or(u32::MAX);
         let mut serve_with = |imagined: Vec<Node>| {
-            let names: Vec<_> = imagined.iter().map(|node| node.name.clone()).collect();
+            let names: BTreeSet<_> = imagined.iter().map(|node| node.name.clone()).collect();
             fleet.nodes.extend(imagined);
             fleet.nodes.sort_by(|a, b| a.name.cmp(&b.name));
             if !ledger.queue().is_empty() {
@@ -50,7 +60,7 @@ impl Ledger {
             let in_use = nodes_in_use(&ledger, scene);
             // What nobody took must not serve a later source's waiter for free.
             fleet.nodes.retain(|node| in_use.contains(&node.name) || !names.contains(&node.name));
-            (names.into_iter().filter(|name| in_use.contains(name)).count() as u32, in_use)
+            (names.intersection(&in_use).count() as u32, in_use)
         };
         let mut demand = Demand { needed: serve_with(Vec::new()).1, ..Demand::default() };
         let imagine = |source: &Source, stage: &str, count: u32| -> Vec<Node> {
@@ -82,20 +92,9 @@ impl Ledger {
 }
 
 fn nodes_in_use(ledger: &Ledger, scene: &Scene<'_>) -> BTreeSet<String> {
-    let claimed = ledger
-        .reservations
-        .values()
-        .filter_map(|holder| holder.state.placement())
-        .map(|held| held.node.clone());
-    let standing = ledger.standing(scene.allowances, scene.now).into_iter();
-    let is_reslicing = |fence: &Fence| *fence != Fence::Closed;
-    claimed
-        .chain(
-            standing
-                .filter(|(_, standing)| standing.fence.as_ref().is_some_and(is_reslicing))
-                .map(|(name, _)| name),
-        )
-        .collect()
+    let mut reslicing = ledger.standing(scene.allowances, scene.now);
+    reslicing.retain(|_, standing| matches!(standing.fence, Some(Fence::Reslicing { .. })));
+    ledger.claimed_nodes().into_iter().map(String::from).chain(reslicing.into_keys()).collect()
 }
 
 fn is_real(fleet: &Fleet, name: &str) -> bool {
@@ -107,30 +106,17 @@ impl Source {
         let gpus = machine.gpus_per_node;
         let layout =
             self.layout.clone().unwrap_or_else(|| NodeLayout::uniform(CardLayout::Whole, gpus));
-        let stock = layout.stock(catalog, &machine.name, Strategy::Mixed);
-        let room = Compute {
-            cpu_millis: u64::from(machine.vcpus) * 1000,
-            memory_mib: u64::from(machine.memory_gib) * 1024,
-            // The kubelet's default.
-            pods: 110,
-            ..Compute::default()
+        let devices = match gpus {
+            0 => Devices::Slots(machine.slots),
+            _ => Devices::Counted(layout.stock(catalog, &machine.name, Strategy::Mixed)),
         };
+        let mut node = idle_node(machine, name, devices);
+        (node.room.pods, node.shareable.pods) = (MAX_PODS, MAX_PODS);
         Node {
-            name,
             zone: self.zone.clone(),
-            address: None,
             labels: self.labels.clone(),
-            withheld: None,
-            notes: Vec::new(),
-            gpus,
-            shareable: room,
-            room,
-            devices: if gpus == 0 {
-                Devices::Slots(machine.slots)
-            } else {
-                Devices::Counted(stock)
-            },
             on_demand: self.on_demand.then_some(Strategy::Mixed),
+            ..node
         }
     }
 }

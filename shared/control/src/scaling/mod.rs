@@ -6,7 +6,7 @@
 pub mod groups;
 mod retire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use gpuslice_core::catalog::Machine;
 use gpuslice_core::fleet::Fleet;
@@ -38,7 +38,7 @@ struct Scalable<'a> {
 
 /// What a newly queued request triggers, so that it need not wait for the sweep.
 pub async fn grow(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result<()> {
-    let Some(machine) = invocation.machine(pool) else { return Ok(()) };
+    let Some(machine) = invocation.catalog.machine(pool) else { return Ok(()) };
     let groups = invocation.outside.groups.list().await?;
     if opted_in(invocation, machine, &groups).next().is_some() {
         let inventory = invocation.outside.cluster.inventory().await?;
@@ -70,20 +70,7 @@ async fn supply<'a>(
 ) -> Result<(Vec<Scalable<'a>>, Demand)> {
     let mut scalables = Vec::new();
     for group in opted_in(service, machine, groups) {
-        let is_member = |node: &&Node| {
-            group
-                .instances
-                .iter()
-                .any(|instance| instance.is_live() && instance.id == instance_of(node))
-        };
-        let is_short = live_instances(group) < group.desired;
-        let failure =
-            if is_short { service.outside.groups.launch_failure(&group.name).await? } else { None };
-        scalables.push(Scalable {
-            group,
-            nodes: inventory.nodes_of(machine).filter(is_member).collect(),
-            failure,
-        });
+        scalables.push(Scalable::read(service, group, inventory.nodes_of(machine)).await?);
     }
     let before = service.store.load(&machine.name).await?;
     if scalables.is_empty() && before.ledger.agenda.supply.is_none() {
@@ -99,27 +86,11 @@ async fn supply<'a>(
 
     let (mut starting, mut failure) = (0, None);
     for (index, (scalable, source)) in scalables.iter().zip(&sources).enumerate() {
-        let (group, wanted) = (scalable.group, demand.awaited[index] + demand.more[index]);
-        // Never below the instances that exist, and back up to them if a stale write put it there:
-        // otherwise the group would choose one to end, or refuse to give up an idle one.
-        let desired = match scalable.failure {
-            Some(_) => live_instances(group) + demand.more[index],
-            None => group.desired + demand.more[index],
-        };
-        let desired = desired.max(live_instances(group)).min(group.max).max(group.min);
-        if desired != group.desired {
-            tracing::info!(
-                group = group.name,
-                from = group.desired,
-                to = desired,
-                coming = source.coming,
-                "setting desired capacity"
-            );
-            service.outside.groups.set_desired(&group.name, desired).await?;
-        }
+        let more = demand.more[index];
+        scalable.resize(service, source, more).await?;
         match &scalable.failure {
-            Some(why) if demand.more[index] > 0 => failure = Some(why),
-            _ => starting += wanted,
+            Some(why) if more > 0 => failure = Some(why),
+            _ => starting += demand.awaited[index] + more,
         }
     }
 
@@ -139,7 +110,45 @@ async fn supply<'a>(
     Ok((scalables, demand))
 }
 
-impl Scalable<'_> {
+impl<'a> Scalable<'a> {
+    async fn read(
+        service: &Service,
+        group: &'a Group,
+        nodes: impl Iterator<Item = &'a Node>,
+    ) -> Result<Self> {
+        let live = group.instances.iter().filter(|instance| instance.is_live());
+        let live: HashSet<_> = live.map(|instance| &*instance.id).collect();
+        let nodes = nodes.filter(|node| live.contains(instance_of(node))).collect();
+        let is_short = live_instances(group) < group.desired;
+        let failure =
+            if is_short { service.outside.groups.launch_failure(&group.name).await? } else { None };
+        Ok(Self { group, nodes, failure })
+    }
+
+    /// The instances that exist or are on their way. What a failing group was asked for is neither.
+    fn expected(&self) -> u32 {
+        if self.failure.is_some() { live_instances(self.group) } else { self.group.desired }
+    }
+
+    async fn resize(&self, service: &Service, source: &Source, more: u32) -> Result<()> {
+        let group = self.group;
+        // Never below the instances that exist, and back up to them if a stale write put it there:
+        // otherwise the group would choose one to end, or refuse to give up an idle one.
+        let desired = (self.expected() + more).max(live_instances(group));
+        let desired = desired.min(group.max).max(group.min);
+        if desired != group.desired {
+            tracing::info!(
+                group = group.name,
+                from = group.desired,
+                to = desired,
+                coming = source.coming,
+                "setting desired capacity"
+            );
+            service.outside.groups.set_desired(&group.name, desired).await?;
+        }
+        Ok(())
+    }
+
     fn source(&self, machine: &Machine, service: &Service, fleet: &Fleet) -> Source {
         let group = self.group;
         let tagged = group.tags.iter().filter_map(|(key, value)| {
@@ -158,26 +167,20 @@ impl Scalable<'_> {
                 service.now().since(joined.into()) < service.settings.preparing
             })
         };
-        let is_warming_up = |node: &&&Node| {
-            is_young(node)
-                && fleet.nodes.iter().any(|seen| {
-                    seen.name == node.metadata.name
-                        && !node.spec.unschedulable
-                        && !seen.offers_devices()
-                })
+        let bare = fleet.nodes.iter().filter(|node| !node.offers_devices());
+        let bare: HashSet<_> = bare.map(|node| &node.name).collect();
+        let is_warming_up = |node: &Node| {
+            is_young(node) && !node.spec.unschedulable && bare.contains(&node.metadata.name)
         };
-        let joined =
-            self.nodes.len() as u32 - self.nodes.iter().filter(is_warming_up).count() as u32;
-        // What a failing group was asked for is not on its way.
-        let asked = if self.failure.is_some() { live_instances(group) } else { group.desired };
+        let joined = self.nodes.iter().filter(|node| !is_warming_up(node)).count() as u32;
         Source {
             name: group.name.clone(),
             zone: zone.unwrap_or(&group.name).clone(),
             layout: preset
                 .and_then(|(name, model)| NodeLayout::preset(name, model, machine.gpus_per_node)),
             on_demand: labels.get(SLICING_LABEL).is_some_and(|slicing| slicing == ON_DEMAND),
-            coming: asked.saturating_sub(joined),
-            headroom: group.max.saturating_sub(asked),
+            coming: self.expected().saturating_sub(joined),
+            headroom: group.max.saturating_sub(self.expected()),
             labels,
         }
     }

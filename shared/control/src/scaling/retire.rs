@@ -3,7 +3,7 @@
 //! An idle node is fenced in the ledger, so that no reservation gets it, and cordoned, so that no
 //! other pod does. Only if a list made after both shows it empty is its instance terminated.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use gpuslice_core::ledger::{Ledger, Retiring};
 use gpuslice_core::time::{HOUR, MINUTE, SECOND};
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::objects::{Node, Pod};
-use gpuslice_platform::ports::{Fault, Kind, Result};
+use gpuslice_platform::ports::{Kind, Result};
 use gpuslice_platform::store::Snapshot;
 use serde_json::{Value, json};
 
@@ -22,6 +22,15 @@ use crate::commit::Extras;
 const CORDON_ANNOTATION: &str = "gpuslice/cordoned-to-retire";
 /// Longer than an invocation, so that whoever fenced a node is done with it before another takes over.
 const TAKE_OVER_AFTER: Duration = MINUTE;
+/// Each takes three calls, one after another, and the sweep has its other work still to do.
+const MAX_RETIRED_AT_ONCE: usize = 40;
+
+/// A node that is fenced to be retired.
+struct Fenced<'a> {
+    node: &'a Node,
+    /// Its group can lose it and keep its minimum size.
+    is_spare: bool,
+}
 
 pub(super) async fn idle_nodes(
     service: &Service,
@@ -31,81 +40,97 @@ pub(super) async fn idle_nodes(
     survey: &Inventory,
 ) -> Result<()> {
     let before = service.store.load(pool).await?;
-    let (mut ledger, now) = (before.ledger.clone(), service.now());
-    let standing = ledger.standing(service.rules().allowances, now);
-    let claimed: BTreeSet<_> = before
-        .ledger
-        .reservations
-        .values()
-        .filter_map(|holder| holder.state.placement())
-        .map(|held| &held.node)
-        .collect();
-    let mut chosen = Vec::new();
-    for Scalable { group, nodes, .. } in scalables {
-        let mut spare = group.desired.saturating_sub(group.min);
-        for node in nodes {
-            let name = &node.metadata.name;
-            let record = ledger.nodes.entry(name.clone()).or_default();
-            // A node that its operator cordoned is being looked at.
-            let is_idle =
-                !(needed.contains(name) || claimed.contains(name) || node.spec.unschedulable)
-                    && standing.get(name).is_none_or(|standing| standing.fence.is_none())
-                    && !is_in_use(service, survey, name);
-            let is_due = match record.retiring {
-                Some(Retiring::Idle(since)) => now >= since + TAKE_OVER_AFTER,
-                Some(Retiring::Interrupted(_)) => false,
-                None => {
-                    record.idle_since = is_idle.then(|| record.idle_since.unwrap_or(now));
-                    spare > 0
-                        && record
-                            .idle_since
-                            .is_some_and(|since| now >= since + service.settings.idle_node)
-                }
-            };
-            if is_due {
-                record.retiring = Some(Retiring::Idle(now));
-                chosen.push((*node, spare > 0));
-            }
-            spare = spare.saturating_sub(record.retiring.is_some().into());
-        }
-    }
-    if !service.try_commit(&before, ledger, Extras::default()).await? || chosen.is_empty() {
+    let mut busy = nodes_in_use(service, survey);
+    busy.extend(before.ledger.claimed_nodes());
+    busy.extend(needed.iter().map(String::as_str));
+    let mut ledger = before.ledger.clone();
+    let fenced = fence_idle(service, &mut ledger, scalables, &busy);
+    if !service.try_commit(&before, ledger, Extras::default()).await? || fenced.is_empty() {
         return Ok(());
     }
 
-    for (node, _) in &chosen {
+    for Fenced { node, .. } in &fenced {
         set_cordon(service, node, true).await?;
     }
     // The scheduler may have chosen the node just before it heard of the cordon.
     service.outside.clock.pause(SECOND).await;
     let inventory = service.outside.cluster.inventory().await?;
-    for (node, is_spare) in chosen {
-        let name = &node.metadata.name;
-        if is_spare && !is_in_use(service, &inventory, name) {
-            tracing::info!(node = name, instance = instance_of(node), "terminating an idle node");
-            service.outside.groups.terminate(instance_of(node)).await?;
-        } else {
-            set_cordon(service, node, false).await?;
-            change(service, pool, |ledger| reinstate(ledger, name)).await?;
-        }
+    let in_use = nodes_in_use(service, &inventory);
+    let (empty, kept): (Vec<_>, Vec<_>) =
+        fenced.into_iter().partition(|it| it.is_spare && !in_use.contains(&*it.node.metadata.name));
+
+    for Fenced { node, .. } in &kept {
+        set_cordon(service, node, false).await?;
+    }
+    if !kept.is_empty() {
+        let lift_fences = |ledger: &mut Ledger| {
+            kept.iter().for_each(|it| reinstate(ledger, &it.node.metadata.name));
+            ledger.request_review();
+        };
+        service.amend(pool, lift_fences).await?;
+    }
+    for Fenced { node, .. } in empty {
+        let instance = instance_of(node);
+        tracing::info!(node = node.metadata.name, instance, "terminating an idle node");
+        service.outside.groups.terminate(instance).await?;
     }
     Ok(())
 }
 
+/// Notes since when each node has idled. Fences those that have for long enough, and takes over
+/// those that another invocation fenced and left.
+fn fence_idle<'a>(
+    service: &Service,
+    ledger: &mut Ledger,
+    scalables: &[Scalable<'a>],
+    busy: &HashSet<&str>,
+) -> Vec<Fenced<'a>> {
+    let now = service.now();
+    let mut fenced = Vec::new();
+    for Scalable { group, nodes, .. } in scalables {
+        let mut spare = group.desired.saturating_sub(group.min);
+        for node in nodes {
+            let name = &node.metadata.name;
+            let record = ledger.nodes.entry(name.clone()).or_default();
+            let is_due = match record.retiring {
+                Some(Retiring::Idle(since)) => now >= since + TAKE_OVER_AFTER,
+                Some(Retiring::Interrupted(_)) => false,
+                None => {
+                    // A node that its operator cordoned is being looked at.
+                    let is_idle = !(busy.contains(name.as_str())
+                        || node.spec.unschedulable
+                        || record.slicing.is_changing());
+                    record.idle_since = is_idle.then(|| record.idle_since.unwrap_or(now));
+                    let is_long = |since| now >= since + service.settings.idle_node;
+                    spare > 0 && record.idle_since.is_some_and(is_long)
+                }
+            };
+            if is_due && fenced.len() < MAX_RETIRED_AT_ONCE {
+                record.retiring = Some(Retiring::Idle(now));
+                fenced.push(Fenced { node, is_spare: spare > 0 });
+            }
+            spare = spare.saturating_sub(record.retiring.is_some().into());
+        }
+    }
+    fenced
+}
+
 /// Fences the node that a spot interruption warning names, if it is one of ours.
 pub async fn note_interruption(service: &Service, event: &Value, survey: &Inventory) -> Result<()> {
-    let warned = event["detail"]["instance-id"]
-        .as_str()
-        .filter(|_| event["detail-type"] == "EC2 Spot Instance Interruption Warning");
+    if event["detail-type"] != "EC2 Spot Instance Interruption Warning" {
+        return Ok(());
+    }
+    let is_warned = |node: &&Node| event["detail"]["instance-id"] == instance_of(node);
     for machine in service.catalog.machines() {
-        for node in survey.nodes_of(machine).filter(|node| Some(instance_of(node)) == warned) {
+        for node in survey.nodes_of(machine).filter(is_warned) {
             let (name, now) = (&node.metadata.name, service.now());
             tracing::warn!(node = name, "a spot interruption is coming");
-            change(service, &machine.name, |ledger| {
-                ledger.nodes.entry(name.clone()).or_default().retiring =
-                    Some(Retiring::Interrupted(now))
-            })
-            .await?;
+            let fence = |ledger: &mut Ledger| {
+                let record = ledger.nodes.entry(name.clone()).or_default();
+                record.retiring = Some(Retiring::Interrupted(now));
+                ledger.request_review();
+            };
+            service.amend(&machine.name, fence).await?;
         }
     }
     Ok(())
@@ -119,6 +144,7 @@ pub async fn forget_departed(
 ) -> Result<()> {
     let now = service.now();
     let present: BTreeSet<_> = survey.nodes.iter().map(|node| &node.metadata.name).collect();
+    let claimed = before.ledger.claimed_nodes();
     let mut departed = Vec::new();
     for (name, record) in &before.ledger.nodes {
         let is_stale = match record.retiring {
@@ -129,7 +155,7 @@ pub async fn forget_departed(
             }
             None => record.idle_since.is_some() && !present.contains(name),
         };
-        departed.extend((is_stale && !before.ledger.has_claim_on(name)).then_some(name));
+        departed.extend((is_stale && !claimed.contains(name.as_str())).then_some(name));
     }
     if !departed.is_empty() {
         let mut ledger = before.ledger.clone();
@@ -146,12 +172,14 @@ fn reinstate(ledger: &mut Ledger, node: &str) {
 }
 
 /// A box on a CPU node holds no device, and one that gpu-dev made has no claim.
-fn is_in_use(service: &Service, inventory: &Inventory, node: &str) -> bool {
-    let mut boxes =
-        inventory.pods.iter().filter(|pod| pod.metadata.namespace == service.settings.namespace);
-    let is_daemon =
-        |pod: &Pod| pod.metadata.owner_references.iter().any(|owner| owner.kind == "DaemonSet");
-    boxes.any(|pod| pod.spec.node_name == node && !is_daemon(pod)) || inventory.holds_devices(node)
+fn nodes_in_use<'a>(service: &Service, inventory: &'a Inventory) -> HashSet<&'a str> {
+    let is_box = |pod: &&Pod| {
+        pod.metadata.namespace == service.settings.namespace
+            && pod.metadata.owner_references.iter().all(|owner| owner.kind != "DaemonSet")
+    };
+    let mut nodes = inventory.held_nodes();
+    nodes.extend(inventory.pods.iter().filter(is_box).map(|pod| &*pod.spec.node_name));
+    nodes
 }
 
 /// Touches no cordon but our own.
@@ -161,27 +189,12 @@ async fn set_cordon(service: &Service, node: &Node, on: bool) -> Result<()> {
     let is_ours = !current["metadata"]["annotations"][CORDON_ANNOTATION].is_null();
     let is_needed = if on { current["spec"]["unschedulable"] != true } else { is_ours };
     if is_needed {
-        let metadata = json!({ "annotations": { CORDON_ANNOTATION: on.then_some("true") }, "uid": current["metadata"]["uid"] });
-        cluster
-            .patch(
-                nodes,
-                &node.metadata.name,
-                &json!({ "metadata": metadata, "spec": { "unschedulable": on } }),
-            )
-            .await?;
+        let annotations = json!({ CORDON_ANNOTATION: on.then_some("true") });
+        let patch = json!({
+            "metadata": { "uid": current["metadata"]["uid"], "annotations": annotations },
+            "spec": { "unschedulable": on },
+        });
+        cluster.patch(nodes, &node.metadata.name, &patch).await?;
     }
     Ok(())
-}
-
-async fn change(service: &Service, pool: &str, change: impl Fn(&mut Ledger)) -> Result<()> {
-    for _ in 0..5 {
-        let before = service.store.load(pool).await?;
-        let mut ledger = before.ledger.clone();
-        change(&mut ledger);
-        ledger.request_review();
-        if service.try_commit(&before, ledger, Extras::default()).await? {
-            return Ok(());
-        }
-    }
-    Err(Fault::Passing(format!("the ledger of {pool} keeps changing")))
 }

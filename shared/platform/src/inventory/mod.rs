@@ -119,10 +119,15 @@ impl Inventory {
 
     /// Whether any pod or claim, ours or anyone's, holds a GPU or a slice of this node.
     pub fn holds_devices(&self, node: &str) -> bool {
-        self.held_nodes(&dra::Index::new(self)).contains(node)
+        self.held_nodes().contains(node)
     }
 
-    fn held_nodes<'a>(&'a self, index: &dra::Index<'a>) -> HashSet<&'a str> {
+    /// The nodes of which any pod or claim, ours or anyone's, holds a GPU or a slice.
+    pub fn held_nodes(&self) -> HashSet<&str> {
+        self.held_nodes_by(&dra::Index::new(self))
+    }
+
+    fn held_nodes_by<'a>(&'a self, index: &dra::Index<'a>) -> HashSet<&'a str> {
         let holders = self.pods.iter().filter(|pod| !pod.devices().is_empty());
         holders.map(|pod| &*pod.spec.node_name).chain(index.held_nodes()).collect()
     }
@@ -130,7 +135,7 @@ impl Inventory {
     /// How each node whose type is in the catalog is sliced.
     pub fn sights<'a>(&'a self, catalog: &Catalog) -> Vec<(&'a Node, Sight)> {
         let index = dra::Index::new(self);
-        let held = self.held_nodes(&index);
+        let held = self.held_nodes_by(&index);
         let sight = |node: &'a Node| {
             let machine = catalog.machine(label(node, TYPE_LABEL)?)?;
             let mut hardware = mig::hardware(node, machine);
