@@ -14,7 +14,7 @@ use gpuslice_platform::disks::records;
 use gpuslice_platform::ports::{Item, Table};
 
 use super::estate::{Estate, LastUse, Volume, disk_of};
-use super::judge::{FIRST_ATTEMPT, Fate};
+use super::judge::{Case, FIRST_ATTEMPT, Fate};
 use super::snapshots::{EXPORT, Snapshot, Snapshots};
 use super::units::{Unit, leave};
 use super::{CALLS_AT_ONCE, DiskKey};
@@ -55,13 +55,12 @@ pub async fn plan(
     let rows = service.outside.tables.scan(Table::Disks).await?;
     let rows: BTreeMap<_, _> = rows.into_iter().map(|row| (disk_of(&row), row)).collect();
     let volumes = name_volumes(service, estate, units).await?;
-    let is_left = |case: &&super::judge::Case<'_>| {
+    let is_left_with_volume = |case: &&Case<'_>| {
         let has_volume = case.pod.is_some_and(|pod| pod.volume.is_some());
-        matches!(case.fate, Fate::Leave(_))
-            && (has_volume || case.row.text("ebs_volume_id").is_some())
+        case.is_left() && (has_volume || case.row.text("ebs_volume_id").is_some())
     };
     let mounted: BTreeSet<_> =
-        units.iter().flatten().filter(is_left).map(|it| disk_of(it.row)).collect();
+        units.iter().flatten().filter(is_left_with_volume).map(|it| disk_of(it.row)).collect();
 
     let mut keys: BTreeSet<_> = rows.keys().chain(volumes.keys()).chain(&mounted).collect();
     match evidence.snapshots {

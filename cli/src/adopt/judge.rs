@@ -63,6 +63,10 @@ impl Case<'_> {
         if let Fate::Keep { reservation, .. } = &self.fate { Some(reservation) } else { None }
     }
 
+    pub fn is_left(&self) -> bool {
+        matches!(self.fate, Fate::Leave(_))
+    }
+
     /// Whether its pod goes on running.
     pub fn keeps_pod(&self) -> bool {
         self.reservation().is_some_and(|reservation| reservation.inherited_pod.is_some())

@@ -90,24 +90,15 @@ async fn carry_out(
         }
     };
     let only_waits = |unit: &Unit<'_>| unit.iter().all(|it| !it.keeps_pod() && it.volume.is_none());
-    let (mut waiters, boxes): (Vec<_>, Vec<_>) =
+    let (mut waiters, mut boxes): (Vec<_>, Vec<_>) =
         units.iter_mut().partition(|unit| only_waits(unit));
-    let mut failed = BTreeSet::new();
-    let mut taken = stream::iter(boxes)
-        .map(async |unit| {
-            take_over(unit).await;
-            unit
-        })
-        .buffered(CALLS_AT_ONCE);
-    while let Some(unit) = taken.next().await {
-        let left = unit.iter().filter(|case| matches!(case.fate, Fate::Leave(_)));
-        failed.extend(left.map(|case| case.id().to_owned()));
-    }
-    drop(taken);
+    stream::iter(&mut boxes).for_each_concurrent(CALLS_AT_ONCE, |unit| take_over(unit)).await;
+    let left = boxes.iter().flat_map(|unit| unit.iter()).filter(|case| case.is_left());
+    let left: BTreeSet<_> = left.map(Case::id).collect();
 
     let adopt = async |disk: &mut Disk| {
         let Ok(inherited) = &disk.plan else { return };
-        if disk.reservation.as_ref().is_some_and(|id| failed.contains(id)) {
+        if disk.reservation.as_ref().is_some_and(|id| left.contains(&**id)) {
             disk.plan = Err("a box that is not adopted has it".into());
         } else if let Err(failure) = gpuslice_control::disks::adopt(deployment, inherited).await {
             disk.plan = Err(failure.to_string());

@@ -1,12 +1,10 @@
 //! Reads what `aws ec2 describe-snapshots` printed.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use gpuslice_platform::settings::read_text_within;
 use serde::Deserialize;
 
 use super::{DEFAULT_DISK, DiskKey};
@@ -14,7 +12,7 @@ use super::{DEFAULT_DISK, DiskKey};
 pub const EXPORT: &str = "aws ec2 describe-snapshots --owner-ids self \
     --filters Name=tag-key,Values=gpu-dev-user --output json";
 /// About twice what an account's quota of 100,000 snapshots takes.
-const MAX_BYTES: u64 = 512 << 20;
+const MAX_FILE_MIB: u64 = 512;
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -50,14 +48,7 @@ impl Snapshot {
 }
 
 pub fn read(path: &Path) -> Result<Snapshots> {
-    let read = || {
-        let mut text = String::new();
-        let file = File::open(path)?.take(MAX_BYTES);
-        DecodeReaderBytesBuilder::new().strip_bom(true).build(file).read_to_string(&mut text)?;
-        ensure!((text.len() as u64) < MAX_BYTES, "it is over the limit of 512 MiB");
-        parse(&text)
-    };
-    read().with_context(|| {
+    parse(&read_text_within(path, MAX_FILE_MIB)?).with_context(|| {
         format!("cannot use {}, which must be the output of `{EXPORT}`", path.display())
     })
 }

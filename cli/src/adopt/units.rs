@@ -43,7 +43,7 @@ pub fn gather<'a>(judge: Judge<'a>) -> Vec<Unit<'a>> {
 }
 
 pub fn leave(unit: &mut Unit<'_>, why: &str) {
-    for case in unit.iter_mut().filter(|case| !matches!(case.fate, Fate::Leave(_))) {
+    for case in unit.iter_mut().filter(|case| !case.is_left()) {
         (case.fate, case.volume) = (Fate::Leave(why.into()), None);
     }
 }
@@ -64,7 +64,7 @@ fn doubt_the_cluster(units: &mut [Unit<'_>], now: Timestamp) {
 }
 
 fn align<'a>(judge: Judge<'a>, unit: &mut Unit<'a>) {
-    if unit.iter().any(|case| matches!(case.fate, Fate::Leave(_))) {
+    if unit.iter().any(Case::is_left) {
         return leave(unit, "it is adopted together with the rest of its group");
     }
     let expiry = |member: &Reservation| match &member.state {

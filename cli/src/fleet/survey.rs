@@ -145,10 +145,7 @@ fn strips(
         Strip { kind: kind.to_string(), card: None, units }
     };
     match &node.devices {
-        Devices::Slots(usable) => {
-            let crowded_out = machine.slots.saturating_sub(*usable);
-            vec![counted(&DeviceKind::Slot, machine.slots, crowded_out, 0)]
-        }
+        Devices::Slots(slots) => vec![counted(&DeviceKind::Slot, *slots, 0, 0)],
         Devices::Counted(stock) => stock
             .iter()
             .map(|line| counted(&line.kind, line.usable, line.foreign, line.leaving))

@@ -6,8 +6,7 @@ use gpuslice_control::Service;
 use gpuslice_control::reconcile::declarations::Declarations;
 use gpuslice_core::layout::NodeLayout;
 use gpuslice_core::layout::declared::{Declaration, Target};
-use gpuslice_core::ledger::Ledger;
-use gpuslice_core::reslice::{Sight, Slicing};
+use gpuslice_core::reslice::Sight;
 use serde::Serialize;
 
 use crate::output::{cell, figure, plain, table};
@@ -59,17 +58,17 @@ impl Diff {
         };
 
         let (mut nodes, mut vacant) = (Vec::new(), shown.clone());
-        let empty = Ledger::default();
+        let claimed: BTreeSet<_> =
+            ledgers.values().flat_map(|snapshot| snapshot.ledger.claimed_nodes()).collect();
         for (node, sight) in inventory.sights(&service.catalog) {
             declarations.targets_of(node).for_each(|target| _ = vacant.remove(&target));
             let name = &node.metadata.name;
-            let ledger = ledgers.get(&sight.pool).map_or(&empty, |snapshot| &snapshot.ledger);
-            let status =
-                ledger.nodes.get(name).map(|record| &record.slicing).and_then(Slicing::status);
+            let record = ledgers.get(&sight.pool).and_then(|pool| pool.ledger.nodes.get(name));
+            let status = record.and_then(|record| record.slicing.status());
             let declaration = declarations.of(node);
             let is_meant = declarations.targets_of(node).any(|target| shown.contains(&target));
             if is_meant || (proposed.is_none() && status.is_some()) {
-                let mut diff = NodeDiff::new(name, &sight, declaration, ledger.has_claim_on(name));
+                let mut diff = NodeDiff::new(name, &sight, declaration, claimed.contains(&**name));
                 diff.notes.extend(status);
                 nodes.push(diff);
             }

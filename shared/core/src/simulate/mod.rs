@@ -12,7 +12,7 @@ use std::time::Duration;
 
 pub use nodes::{idle_node, partitionable_cards};
 use serde::Serialize;
-pub use workload::{Job, MAX_REQUESTS, Workload, WorkloadError};
+pub use workload::{Job, Workload, WorkloadError};
 
 use self::replay::Testbed;
 use crate::fleet::Strategy;

@@ -8,7 +8,7 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 use crate::catalog::{Catalog, DeviceKind, Machine, nearest};
 use crate::time::Timestamp;
 
-pub const MAX_REQUESTS: usize = 1_000_000;
+const MAX_REQUESTS: usize = 1_000_000;
 /// About 300 years, so that arrivals can be Unix times.
 const MAX_SECONDS: f64 = 1e10;
 const MAX_COUNT: f64 = 65_535.0;
