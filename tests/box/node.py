@@ -20,8 +20,8 @@ GPUS = 4
 # There is no cluster DNS, so the hosts of one multinode group are written into every box.
 PEERS = {"aaaa0000": "127.0.0.1", "bbbb1111": "127.0.0.2"}
 PEER_ALIASES = [
-    {"ip": address, "hostnames": [f"gpu-dev-{prefix}-headless.gpu-dev.svc.cluster.local"]}
-    for prefix, address in PEERS.items()
+    {"ip": address, "hostnames": [f"gpu-dev-{prefix}-{rank}-headless.gpu-dev.svc.cluster.local"]}
+    for rank, (prefix, address) in enumerate(PEERS.items())
 ]
 
 CONTAINERD = """

@@ -8,6 +8,7 @@ import pexpect
 
 from e2e.service import PATIENCE_SECONDS, Service
 from sandbox import Json, stock_client
+from sandbox.instance import NAMESPACE
 
 from . import debian
 from .node import GPU_TYPE
@@ -99,4 +100,5 @@ class Box:
     def cancel(self) -> None:
         self.users.cli("cancel", self.id[:8], "--no-interactive", user=self.owner)
         self.users.wait_status(self.id, "cancelled")
-        self.users.wait("the pod to go", lambda: not self.users.pod(self.id))
+        pod = self.row["pod_name"]
+        self.users.wait("the pod to go", lambda: not self.users.kube.get("Pod", pod, NAMESPACE))

@@ -36,7 +36,7 @@ class Disks:
 
     def folder(self, reservation_id: str, path: str = "/home/dev") -> Path | None:
         """The directory that a box has at this path, if that is a claim."""
-        pod = self.service.pod(reservation_id)
+        pod = self.kube.get("Pod", self.service.row(reservation_id)["pod_name"], NAMESPACE)
         assert pod
         mounts = pod["spec"]["containers"][0]["volumeMounts"]
         names = [mount["name"] for mount in mounts if mount["mountPath"] == path]

@@ -1,7 +1,10 @@
 """A group starts, extends and ends as one."""
 
+import base64
+
 from e2e import messages
 from sandbox import aws, fleet
+from sandbox.instance import NAMESPACE
 
 HERE, THERE = aws.ZONES[:2]
 
@@ -29,9 +32,11 @@ def test_a_group_starts_in_one_zone_whatever_the_order_of_its_messages(service):
     service.deliver(group[1])
 
     service.wait_statuses(active=3)
-    pods = [service.pod(member) for member in ids(group)]
+    pod_names = [service.row(member)["pod_name"] for member in ids(group)]
+    assert pod_names == [f"gpu-dev-{member[:8]}-{rank}" for rank, member in enumerate(ids(group))]
+    pods = [service.kube.get("Pod", name, NAMESPACE) for name in pod_names]
     assert {pod["spec"]["nodeName"] for pod in pods} == {"b", "c", "d"}
-    names = [f"gpu-dev-{member[:8]}-headless" for member in ids(group)]
+    names = [f"{name}-headless" for name in pod_names]
     hosts = [f"{name}.gpu-dev.svc.cluster.local" for name in names]
     for rank, (pod, name) in enumerate(zip(pods, names, strict=True)):
         variables = {v["name"]: v.get("value") for v in pod["spec"]["containers"][0]["env"]}
@@ -42,7 +47,10 @@ def test_a_group_starts_in_one_zone_whatever_the_order_of_its_messages(service):
         headless = service.kube.get("Service", name, "gpu-dev")["spec"]
         assert headless["clusterIP"] == "None"
         assert headless["selector"].items() <= pod["metadata"]["labels"].items()
-    [key] = {service.box_files(member)["key"] for member in ids(group)}
+    volumes = [v for pod in pods for v in pod["spec"]["volumes"] if v["name"] == "gpuslice-group"]
+    [secret] = {volume["secret"]["secretName"] for volume in volumes}
+    assert len(volumes) == 3
+    key = base64.b64decode(service.kube.get("Secret", secret, NAMESPACE)["data"]["key"]).decode()
     assert "PRIVATE KEY" in key
     assert "PRIVATE KEY" not in str(service.scan("reservations"))
 
@@ -85,7 +93,8 @@ def test_a_group_fails_together(service):
     members = start_pair(service)
     service.wait_statuses(active=2)
 
-    service.patch_pod_status(members[1], {"phase": "Failed", "reason": "Evicted"})
+    evicted = {"status": {"phase": "Failed", "reason": "Evicted"}}
+    service.kube.patch("Pod", service.row(members[1])["pod_name"], evicted, NAMESPACE, status=True)
 
     service.wait_statuses(failed=2, sweeping=True)
     service.wait_until_nothing_is_left()

@@ -31,6 +31,12 @@ impl ReservationId {
     pub fn pod_name(&self) -> String {
         format!("gpu-dev-{}", self.short())
     }
+
+    /// For a member of a multinode group. EKS gives pods whose names differ only after the last
+    /// hyphen the union of their NetworkPolicies, so a member must differ from other boxes before it.
+    pub fn ranked_pod_name(&self, rank: u32) -> String {
+        format!("{}-{rank}", self.pod_name())
+    }
 }
 
 impl FromStr for ReservationId {

@@ -95,6 +95,10 @@ pub struct Reservation {
     /// The name of its pod, if gpu-dev made that. Nothing inside such a box can be changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inherited_pod: Option<String>,
+    /// Whether the pods of its group have their ranks in their names. It is stored because a pod
+    /// that runs without one cannot be renamed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ranked_pods: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -236,6 +240,7 @@ impl Reservation {
             notices: Vec::new(),
             history_lines: 0,
             inherited_pod: None,
+            ranked_pods: request.group.is_some(),
             request,
         }
     }
@@ -245,7 +250,13 @@ impl Reservation {
     }
 
     pub fn pod_name(&self) -> String {
-        self.inherited_pod.clone().unwrap_or_else(|| self.id().pod_name())
+        let rank = self.request.group.as_ref().map_or(0, |group| group.rank);
+        self.inherited_pod.clone().unwrap_or_else(|| self.peer_pod_name(self.id(), rank))
+    }
+
+    /// The name that gpuslice gives the pod of this member of its group.
+    pub fn peer_pod_name(&self, peer: &ReservationId, rank: u32) -> String {
+        if self.ranked_pods { peer.ranked_pod_name(rank) } else { peer.pod_name() }
     }
 }
 

@@ -100,7 +100,7 @@ impl Pass<'_> {
         let volumes = service.volumes();
         if let Some(holder) = &save.holder
             && (service.tenure(holder).await? != Tenure::Over
-                || volumes.is_mounted_by(&holder.id.pod_name(), &claim).await?)
+                || volumes.is_mounted_by(&holder.id, &claim).await?)
         {
             return Ok(());
         }

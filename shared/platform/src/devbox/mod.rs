@@ -99,7 +99,13 @@ impl Spec<'_> {
     }
 
     fn pod_name(&self) -> String {
-        self.id().pod_name()
+        self.reservation.pod_name()
+    }
+
+    /// In order of rank.
+    fn peer_pod_names(&self) -> Vec<String> {
+        let name = |(peer, rank)| self.reservation.peer_pod_name(peer, rank);
+        self.peers.iter().zip(0..).map(name).collect()
     }
 
     /// Has the full ID and the attempt, so that no pod ever mounts the keys of an earlier one.
@@ -120,7 +126,7 @@ impl Spec<'_> {
     fn labels(&self) -> Value {
         json!({
             "app": "gpu-dev-pod",
-            "reservation": self.id().pod_name(),
+            "reservation": self.pod_name(),
             RESERVATION_LABEL: self.id(),
             ATTEMPT_LABEL: self.reservation.attempt.to_string(),
         })

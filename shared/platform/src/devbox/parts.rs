@@ -2,7 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use gpuslice_core::id::ReservationId;
 use serde_json::{Value, json};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
@@ -10,9 +9,7 @@ use ssh_key::{LineEnding, PrivateKey};
 use super::{JUPYTER_PORT, MASTER_PORT, MULTINODE_LABEL, SSH_PORT, Spec};
 use crate::ports::{Fault, Kind, Result};
 
-/// Where a group's boxes get their ephemeral ports: above the range of every other box. EKS gives
-/// all pods named `gpu-dev-*` the union of their policies, so what is opened to a group is opened
-/// on every box.
+/// Where a group's boxes get their ephemeral ports, which they open to each other.
 pub const PEER_PORTS: RangeInclusive<u16> = 61000..=65535;
 /// torchrun's default for its `c10d` back end.
 const RENDEZVOUS_PORT: u16 = 29400;
@@ -54,7 +51,7 @@ impl Door {
     }
 
     pub fn service_name(self, spec: Spec<'_>) -> String {
-        format!("{}-{}", spec.id().pod_name(), self.name_and_port().0)
+        format!("{}-{}", spec.pod_name(), self.name_and_port().0)
     }
 
     pub fn service(self, spec: Spec<'_>) -> Part {
@@ -79,8 +76,8 @@ fn service(spec: Spec<'_>, name: String, port_name: &str, port: u16) -> Part {
     Part::new(Kind::SERVICE, "Service", name, object)
 }
 
-pub fn headless_name(id: &ReservationId) -> String {
-    format!("{}-headless", id.pod_name())
+pub fn headless_name(pod: &str) -> String {
+    format!("{pod}-headless")
 }
 
 pub fn claim_name(spec: Spec<'_>, index: usize) -> String {
@@ -97,7 +94,7 @@ pub fn claims(spec: Spec<'_>, claim_specs: Vec<Value>) -> impl Iterator<Item = P
 /// A member's own name in DNS and, from rank 0, what the whole group shares.
 pub fn of_group(spec: Spec<'_>) -> Result<Vec<Part>> {
     let Some(name) = spec.group_name() else { return Ok(Vec::new()) };
-    let mut headless = service(spec, headless_name(spec.id()), "master", MASTER_PORT);
+    let mut headless = service(spec, headless_name(&spec.pod_name()), "master", MASTER_PORT);
     headless.object["spec"]["clusterIP"] = "None".into();
     if spec.rank() != Some(0) {
         return Ok(vec![headless]);

@@ -162,10 +162,9 @@ impl Template {
             variables.push(no_gpus());
         }
         if let Some(rank) = spec.rank() {
-            let host =
-                |peer| format!("{}.{}.svc.cluster.local", headless_name(peer), self.namespace);
-            let hosts: Vec<_> = spec.peers.iter().map(host).collect();
-            let pods: Vec<_> = spec.peers.iter().map(|peer| peer.pod_name()).collect();
+            let pods = spec.peer_pod_names();
+            let host = |pod| format!("{}.{}.svc.cluster.local", headless_name(pod), self.namespace);
+            let hosts: Vec<_> = pods.iter().map(String::as_str).map(host).collect();
             variables.extend([
                 variable("MULTINODE_HOSTS", hosts.join(",")),
                 variable("MULTINODE_PEER_PODS", pods.join(",")),

@@ -1,6 +1,7 @@
 //! Volumes and snapshots, through the CSI driver. None of them ever has an owner.
 
 use gpuslice_core::disk::{Disk, Mount, SnapshotSight, Try, fingerprint};
+use gpuslice_core::id::ReservationId;
 use serde_json::{Value, json};
 
 use super::listing_url;
@@ -88,11 +89,17 @@ impl Volumes<'_> {
         }))
     }
 
-    /// Whether this pod has the claim. After its reservation's end, only a stray can.
-    pub async fn is_mounted_by(&self, pod: &str, claim: &str) -> Result<bool> {
-        let pod = self.cluster.get(self.all(Kind::POD), pod).await?.unwrap_or_default();
-        let mut volumes = pod["spec"]["volumes"].as_array().into_iter().flatten();
-        Ok(volumes.any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim))
+    /// Whether a pod of this reservation has the claim. After its end, only a stray can.
+    pub async fn is_mounted_by(&self, id: &ReservationId, claim: &str) -> Result<bool> {
+        // In a group, only rank 0 has a disk.
+        for name in [id.pod_name(), id.ranked_pod_name(0)] {
+            let pod = self.cluster.get(self.all(Kind::POD), &name).await?.unwrap_or_default();
+            let mut volumes = pod["spec"]["volumes"].as_array().into_iter().flatten();
+            if volumes.any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// As this PersistentVolume or, under its EBS ID, in-line.

@@ -8,7 +8,7 @@ mod steps;
 use futures::FutureExt;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::plan::Placement;
-use gpuslice_core::reservation::{Ports, Reservation};
+use gpuslice_core::reservation::{Membership, Ports, Reservation};
 use gpuslice_platform::devbox::{Spec, Template};
 use gpuslice_platform::ports::Result;
 use gpuslice_platform::settings::Settings;
@@ -66,6 +66,16 @@ impl Case {
 
     fn in_group(self) -> Self {
         self.with(|case| case.peers = [ID, "bbbbbbbb-1"].map(|id| id.parse().unwrap()).into())
+    }
+
+    /// This member of that group, as its request is recorded.
+    fn member(rank: u32) -> Self {
+        Self::new().in_group().with(|case| {
+            let mut request = case.reservation.request.clone();
+            request.id = case.peers[rank as usize].clone();
+            request.group = Some(Membership { id: "cccccccc-1".parse().unwrap(), rank });
+            case.reservation = Reservation { attempt: 1, ..Reservation::queued(request) };
+        })
     }
 
     fn template(&self) -> Template {

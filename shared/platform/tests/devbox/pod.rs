@@ -114,6 +114,39 @@ fn group_shares_one_key_that_rank_0_makes() {
 }
 
 #[test]
+fn eks_tells_the_members_of_a_group_from_every_other_box() {
+    let cluster = Namespace::default();
+    let single = Case::new().with(|c| c.reservation.request.id = "dddddddd-1".parse().unwrap());
+    for case in [Case::member(0), Case::member(1), single] {
+        case.provision(&cluster).unwrap();
+    }
+
+    let paths = cluster.paths();
+    let pods: Vec<_> = paths.iter().filter_map(|path| path.strip_prefix("pods/")).collect();
+    // Its policy agent knows a pod by its name up to the last hyphen.
+    let identities = Vec::from_iter(pods.iter().map(|pod| pod.rsplit_once('-').unwrap().0));
+    assert_eq!(identities, ["gpu-dev-aaaaaaaa", "gpu-dev-bbbbbbbb", "gpu-dev"]);
+    for pod in &pods[..2] {
+        let container = &cluster.at(&format!("pods/{pod}"))["spec"]["containers"][0];
+        assert_eq!(variable(container, "MULTINODE_PEER_PODS"), pods[..2].join(","));
+        assert!(paths.contains(&format!("services/{pod}-headless")));
+    }
+}
+
+#[test]
+fn member_whose_pod_has_no_rank_in_its_name_is_still_found() {
+    let mut stored = json!(Case::member(0).reservation);
+    stored.as_object_mut().unwrap().remove("ranked_pods").unwrap();
+    let mut case = Case::member(0).with(|case| case.reservation = from_value(stored).unwrap());
+    let cluster = case.made();
+
+    case.reservation.wanted.revision = 1;
+    case.update(&cluster).unwrap();
+
+    assert_eq!(cluster.at(POD)["metadata"]["annotations"]["gpuslice/revision"], "1");
+}
+
+#[test]
 fn missing_image_setting_is_named() {
     let case = Case::new().with(|case| case.settings.image = None);
 
