@@ -9,6 +9,7 @@ from e2e import messages
 from e2e.command import gpuslice
 from e2e.disks import Disks
 from sandbox import aws, fleet, stock_client
+from sandbox.instance import USER_ROLE
 
 CLAIM, SNAPSHOT = "PersistentVolumeClaim", "VolumeSnapshot"
 
@@ -55,6 +56,7 @@ def test_the_stock_client_manages_disks(service, disks, version):
     service.cancel(box)
     disks.wait_at_rest("work")
 
+    assert f"/{USER_ROLE}:alice/" in disks.row("work")["latest_snapshot_content_s3"]
     assert "This pod is simulated." in cli("list-content", "work")
     cli("clone", "work", "copy")
     assert "marked for deletion" in cli("delete", "work", "--yes")

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gpuslice_core::disk::{Disk, Save, Snapshot, SnapshotSight, Spent, State, Tenure};
 use gpuslice_platform::disks::records::{self, Stored};
-use gpuslice_platform::disks::{Listing, VolumeSight, listing_location, listing_url};
+use gpuslice_platform::disks::{Listing, VolumeSight, listing_location};
 use gpuslice_platform::ports::{Fault, Result};
 use gpuslice_platform::store::directory;
 
@@ -139,12 +139,14 @@ impl Pass<'_> {
                     volumes.remove_volume(&claim).await?;
                     disk.spent.retain(|spent| spent.claim != claim);
                 }
-                Some((snapshot, until)) => match self.list(&claim, &snapshot).await {
+                Some((snapshot, until)) => match self.list(disk, &claim, &snapshot).await {
                     Ok(Some(listing)) => disk.note_listing(&snapshot, listing.used_kib),
                     _ if self.invocation.now() >= until => {
                         tracing::warn!(claim, "the listing of a saved volume was given up");
                         // The volume must go even if S3 is the trouble.
-                        self.put_listing(&snapshot, Listing::unavailable().text).await.ok();
+                        self.put_listing(disk.kept(&snapshot), Listing::unavailable().text)
+                            .await
+                            .ok();
                         disk.note_listing(&snapshot, None);
                     }
                     Ok(None) => {}
@@ -168,28 +170,25 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn list(&self, claim: &str, snapshot: &str) -> Result<Option<Listing>> {
+    async fn list(&self, disk: &Disk, claim: &str, snapshot: &str) -> Result<Option<Listing>> {
         let service = self.invocation;
         let listing = service.volumes().list(claim, service.template.tolerations()).await?;
         if let Some(listing) = &listing {
-            self.put_listing(snapshot, listing.text.clone()).await?;
+            self.put_listing(disk.kept(snapshot), listing.text.clone()).await?;
         }
         Ok(listing)
     }
 
-    async fn put_listing(&self, snapshot: &str, text: String) -> Result<()> {
-        match listing_location(&self.invocation.settings, snapshot) {
-            Some((bucket, key)) => self.invocation.outside.files.put(bucket, &key, text).await,
+    async fn put_listing(&self, snapshot: Option<&Snapshot>, text: String) -> Result<()> {
+        match snapshot.and_then(|it| listing_location(&self.invocation.settings, it)) {
+            Some((bucket, key)) => self.invocation.outside.files.put(bucket, key, text).await,
             None => Ok(()),
         }
     }
 
-    async fn remove_snapshot(&self, Snapshot { name, listing, .. }: &Snapshot) -> Result<()> {
-        self.invocation.volumes().remove_snapshot(name).await?;
-        if listing.is_some() && *listing == listing_url(&self.invocation.settings, name) {
-            self.put_listing(name, String::new()).await?;
-        }
-        Ok(())
+    async fn remove_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
+        self.invocation.volumes().remove_snapshot(&snapshot.name).await?;
+        self.put_listing(Some(snapshot), String::new()).await
     }
 
     /// Logs a step, and tells the pools in which someone may wait for the disk. If that is lost,

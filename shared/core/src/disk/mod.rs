@@ -185,8 +185,12 @@ impl Disk {
         !self.spent.is_empty() || !self.discarded.is_empty()
     }
 
+    pub fn kept(&self, snapshot: &str) -> Option<&Snapshot> {
+        self.snapshots.iter().find(|kept| kept.name == snapshot)
+    }
+
     pub fn keeps(&self, snapshot: &str) -> bool {
-        self.snapshots.iter().any(|kept| kept.name == snapshot)
+        self.kept(snapshot).is_some()
     }
 
     /// Whether the disk had this volume once, and is done with it.

@@ -1,6 +1,6 @@
 # shellcheck shell=busybox
 # Prints the KiB in use, then the names in /disk, level by level so that a cut keeps the top.
-# Every user can read the result, so hidden files are left out.
+# Hidden files are left out: caches would fill the list.
 cd /disk || exit
 df -Pk . | awk 'NR == 2 { print $3 }'
 for depth in 1 2 3; do

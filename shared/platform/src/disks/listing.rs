@@ -1,5 +1,6 @@
 //! What `gpu-dev disk list-content` shows: a short-lived pod reads it from the saved volume.
 
+use gpuslice_core::disk::Snapshot;
 use k8s_openapi::api::core::v1::Toleration;
 use serde_json::{Value, json};
 
@@ -9,11 +10,14 @@ use crate::inventory::TYPE_LABEL;
 use crate::objects::{Pod, slim};
 use crate::ports::{Kind, Result};
 use crate::settings::{HostNetwork, Settings};
+use crate::wire::identity::senders_named;
 use crate::wire::text;
 
 const SCRIPT: &str = include_str!("list.sh");
 const CONTAINER: &str = "list";
 const MAX_LINES: u32 = 2000;
+/// S3's limit.
+const MAX_KEY_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
@@ -37,13 +41,33 @@ impl Listing {
     }
 }
 
-/// The bucket and key of a snapshot's listing, if listings are kept.
-pub fn listing_location<'a>(settings: &'a Settings, snapshot: &str) -> Option<(&'a str, String)> {
-    Some((settings.disk_contents_bucket.as_deref()?, format!("{snapshot}.txt")))
+/// Where a new snapshot's listing will be, if listings are kept. IAM has no variable for a session's
+/// name alone, so the key names each `aws:userid` of the owner, and users may read the keys that
+/// have theirs.
+pub(super) fn listing_url(settings: &Settings, user: &str, snapshot: &str) -> Option<String> {
+    let bucket = settings.disk_contents_bucket.as_ref()?;
+    let (mut folder, file) = (String::from("readers/"), file_name(snapshot));
+    for reader in senders_named(settings, user) {
+        if folder.len() + reader.len() + file.len() < MAX_KEY_BYTES {
+            folder += &format!("{reader}/");
+        }
+    }
+    Some(format!("s3://{bucket}/{folder}{file}"))
 }
 
-pub fn listing_url(settings: &Settings, snapshot: &str) -> Option<String> {
-    listing_location(settings, snapshot).map(|(bucket, key)| format!("s3://{bucket}/{key}"))
+/// The bucket and key of a snapshot's listing, if that is ours to write: an adopted one is not.
+pub fn listing_location<'a>(
+    settings: &Settings,
+    snapshot: &'a Snapshot,
+) -> Option<(&'a str, &'a str)> {
+    let (bucket, key) = snapshot.listing.as_ref()?.strip_prefix("s3://")?.split_once('/')?;
+    let is_ours = settings.disk_contents_bucket.as_deref() == Some(bucket)
+        && key.ends_with(&file_name(&snapshot.name));
+    is_ours.then_some((bucket, key))
+}
+
+fn file_name(snapshot: &str) -> String {
+    format!("{snapshot}.txt")
 }
 
 impl Volumes<'_> {
@@ -126,6 +150,48 @@ fn lister_name(claim: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn settings() -> Settings {
+        Settings {
+            disk_contents_bucket: Some("ours".into()),
+            user_roles: vec!["AROAUSERS".into()],
+            iam_users: [("AIDAADA".into(), "ada".into()), ("AIDABO".into(), "bo".into())].into(),
+            delegates: vec!["AROABOTS".into(), "AROAJOBS:ci".into()],
+            ..Settings::default()
+        }
+    }
+
+    #[test]
+    fn a_key_names_its_owners_identities_and_no_others() {
+        assert_eq!(
+            listing_url(&settings(), "ada", "s1").unwrap(),
+            "s3://ours/readers/AIDAADA/AROAUSERS:ada/AROABOTS:ada/s1.txt"
+        );
+    }
+
+    #[test]
+    fn a_key_fits_s3_however_many_roles_there_are() {
+        let user_roles = (0..50).map(|number| format!("AROA{number:017}")).collect();
+
+        let url = listing_url(&Settings { user_roles, ..settings() }, &"a".repeat(64), "s1");
+
+        let key = url.as_ref().unwrap().strip_prefix("s3://ours/").unwrap();
+        assert_eq!((key.matches(':').count(), key.len() <= MAX_KEY_BYTES), (11, true));
+    }
+
+    #[test]
+    fn only_our_own_listings_are_written_wherever_they_were_put() {
+        for (url, key) in [
+            ("s3://ours/readers/AROAGONE:ada/s1.txt", Some("readers/AROAGONE:ada/s1.txt")),
+            ("s3://ours/s1.txt", Some("s1.txt")),
+            ("s3://ours/ada/snap-0a1-contents.txt", None),
+            ("s3://theirs/s1.txt", None),
+        ] {
+            let snapshot =
+                Snapshot { name: "s1".into(), listing: Some(url.into()), used_kib: None };
+            assert_eq!(listing_location(&settings(), &snapshot), key.map(|key| ("ours", key)));
+        }
+    }
 
     #[test]
     fn file_names_stay_text() {

@@ -5,5 +5,5 @@ mod listing;
 pub mod records;
 mod volumes;
 
-pub use listing::{Listing, listing_location, listing_url};
+pub use listing::{Listing, listing_location};
 pub use volumes::{ATTACHMENT, CLAIM, Marked, SNAPSHOT, VolumeSight, Volumes};

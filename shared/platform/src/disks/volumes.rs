@@ -4,7 +4,7 @@ use gpuslice_core::disk::{Disk, Mount, SnapshotSight, Try, fingerprint};
 use gpuslice_core::id::ReservationId;
 use serde_json::{Value, json};
 
-use super::listing_url;
+use super::listing::listing_url;
 use crate::objects::{Metadata, slim};
 use crate::ports::{Cluster, Collection, Fault, Kind, Result};
 use crate::settings::Settings;
@@ -133,7 +133,7 @@ impl Volumes<'_> {
         Ok(match status["error"]["message"].as_str() {
             _ if !found["metadata"]["deletionTimestamp"].is_null() => failing("it was deleted"),
             _ if status["readyToUse"] == true => {
-                SnapshotSight::Ready(listing_url(self.settings, &current.snapshot))
+                SnapshotSight::Ready(listing_url(self.settings, &disk.user, &current.snapshot))
             }
             Some(why) => failing(why),
             None => SnapshotSight::Pending,

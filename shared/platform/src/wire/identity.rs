@@ -16,6 +16,14 @@ pub enum Impostor {
     Unknown(String),
 }
 
+/// The trusted senders that bear this user's name. IAM's `aws:userid` has the same form.
+pub fn senders_named(settings: &Settings, user: &str) -> Vec<String> {
+    let iam_users = settings.iam_users.iter().filter(|(_, name)| *name == user);
+    let roles = settings.user_roles.iter().chain(&settings.delegates);
+    let sessions = roles.filter(|role| !role.contains(':')).map(|role| format!("{role}:{user}"));
+    iam_users.map(|(id, _)| id.clone()).chain(sessions).collect()
+}
+
 /// `sender` is `<role ID>:<session name>` for a role, and the user's ID for an IAM user.
 pub fn check(settings: &Settings, sender: &str, user: &str) -> Result<(), Impostor> {
     let Settings { user_roles, iam_users, delegates, .. } = settings;
