@@ -202,6 +202,19 @@ def test_a_bad_name_makes_nothing(service, disks, name):
     assert service.scan("disks") == []
 
 
+@pytest.mark.parametrize("version", stock_client.VERSIONS)
+def test_the_stock_client_shows_why_a_disk_command_was_refused(service, disks, version):
+    operation = service.sdk("print(client.clone_disk('typo', 'copy', poll=False))").strip()
+    row = service.wait_status(operation, "failed")
+
+    disks.ask("delete_disk", disk_name="another", operation_id=operation)
+
+    assert service.row(operation) == row
+    assert operation[:8] in service.cli("list", version=version)
+    assert "has no disk named 'typo'" in service.cli("show", operation[:8], version=version)
+    assert service.scan("disks") == []
+
+
 def test_a_disk_of_the_previous_backend_is_not_overwritten(service, disks):
     old = {"user_id": "alice", "disk_name": "default", "snapshot_count": 7, "disk_size": None}
     service.aws.table("disks").put_item(Item=old)

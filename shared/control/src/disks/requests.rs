@@ -7,7 +7,7 @@ use gpuslice_platform::disks::records::{self, Stored};
 use gpuslice_platform::ports::{Fault, Result, Write};
 use gpuslice_platform::reject;
 use gpuslice_platform::store::directory;
-use gpuslice_platform::wire::disk::check_name;
+use gpuslice_platform::wire::disk::{check_name, refusal};
 use gpuslice_platform::wire::excerpt;
 use gpuslice_platform::wire::message::{DiskAction, Message, Rejection};
 
@@ -43,8 +43,24 @@ pub async fn vet(service: &Service, request: &Request) -> Result<(), Failure> {
     }
 }
 
-/// Returns the disk, as what needs a pass now.
+/// Returns the disk, as what needs a pass now. A rejection is also shown to its user.
 pub async fn record(
+    service: &Service,
+    user: &str,
+    action: DiskAction,
+    message: &Message,
+    sent: Timestamp,
+) -> Result<Vec<Subject>, Failure> {
+    let outcome = carry_out(service, user, action, message, sent).await;
+    if let Err(Failure::Rejected(why)) = &outcome
+        && let Some(answer) = refusal(message, why, service.now())
+    {
+        service.outside.tables.attempt(vec![answer]).await?;
+    }
+    outcome
+}
+
+async fn carry_out(
     service: &Service,
     user: &str,
     action: DiskAction,

@@ -1,14 +1,15 @@
-//! The rows of the disks table, and the names that disks may have.
+//! What clients see of disks: their rows, the names that they may have, and refusals.
 //!
 //! A row is a picture of a disk's record, written in the same transaction.
 
 use gpuslice_core::disk::{Disk, State};
+use gpuslice_core::time::Timestamp;
 use serde_json::Value;
 
-use super::message::{Rejection, is_word};
-use super::row::without_nulls;
+use super::message::{Message, Rejection, is_word};
+use super::row::{self, without_nulls};
 use super::{excerpt, time};
-use crate::ports::{Item, Key, Table};
+use crate::ports::{Item, Key, Table, Write};
 use crate::{item, reject};
 
 const MAX_NAME_CHARS: usize = 64;
@@ -55,6 +56,15 @@ pub fn picture(disk: &Disk) -> Item {
         "disk_size": listed.and_then(|snapshot| snapshot.used_kib).map(rounded_up),
         "latest_snapshot_content_s3": listed.and_then(|snapshot| snapshot.listing.as_ref()),
     })
+}
+
+/// The disk commands wait for success alone. So a refusal goes where clients do show a reason: in
+/// a failed row of the reservations table, under the operation's ID.
+pub fn refusal(message: &Message, why: &Rejection, now: Timestamp) -> Option<Write> {
+    let id = message.raw("operation_id")?.as_str()?.parse().ok()?;
+    let mut refused = row::refused(message, &id, &why.0, now);
+    refused.extend(item! { "gpu_type": "disk" });
+    Some(row::key(&id).put(refused).if_new())
 }
 
 /// Whether the Python backend wrote it, for a disk that is not empty.
