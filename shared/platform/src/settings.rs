@@ -1,6 +1,7 @@
 //! What an operator can set: each field is the environment variable `GPUSLICE_<FIELD>`.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -179,16 +180,16 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
 }
 
 pub fn read_text_within(path: &Path, limit_mib: u64) -> anyhow::Result<String> {
-    use std::io::Read;
-    let limit = limit_mib << 20;
     let read = || {
-        let file = std::fs::File::open(path)?.take(limit + 1);
+        let mut file = std::fs::File::open(path)?.take((limit_mib << 20) + 1);
         let mut text = String::new();
-        encoding_rs_io::DecodeReaderBytesBuilder::new()
+        let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new()
             .strip_bom(true)
-            .build(file)
-            .read_to_string(&mut text)?;
-        anyhow::ensure!(text.len() as u64 <= limit, "it is over the limit of {limit_mib} MiB");
+            .build(&mut file)
+            .read_to_string(&mut text);
+        // By the bytes read: decoding can shrink a file that was cut off to below the limit.
+        anyhow::ensure!(file.limit() > 0, "it is over the limit of {limit_mib} MiB");
+        decoded?;
         Ok(text)
     };
     read().with_context(|| format!("cannot read {}", path.display()))

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use gpuslice_platform::settings::{Settings, read_text};
+use gpuslice_platform::settings::{Settings, read_text, read_text_within};
 
 fn settings(variables: &[(&str, &str)]) -> anyhow::Result<Settings> {
     Settings::from_variables(
@@ -44,5 +44,17 @@ fn a_file_reads_the_same_with_any_byte_order_mark() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write::<_, Vec<u8>>(&file, bytes).unwrap();
         assert_eq!(read_text(file.path()).unwrap(), "skus: é");
+    }
+}
+
+#[test]
+fn a_file_over_the_limit_is_refused_in_any_encoding_and_never_cut_short() {
+    let (plain, marked) = ("é".repeat(1 << 20), format!("\u{feff}{}", "a".repeat(2 << 20)));
+    let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [plain.into(), marked.into(), utf16] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write::<_, Vec<u8>>(&file, bytes).unwrap();
+        let error = read_text_within(file.path(), 1).map(|text| text.len()).unwrap_err();
+        assert!(format!("{error:#}").contains("over the limit of 1 MiB"), "{error:#}");
     }
 }
