@@ -9,6 +9,8 @@ from sandbox import Json
 from sandbox.instance import NAMESPACE
 from sandbox.stock_client import LATEST
 
+CLAIM, SNAPSHOT = "PersistentVolumeClaim", "VolumeSnapshot"
+
 
 class Disks:
     def __init__(self, service: Service) -> None:
@@ -42,7 +44,7 @@ class Disks:
         names = [mount["name"] for mount in mounts if mount["mountPath"] == path]
         for volume in pod["spec"]["volumes"]:
             if volume["name"] in names and (source := volume.get("persistentVolumeClaim")):
-                claim = self.kube.get("PersistentVolumeClaim", source["claimName"], NAMESPACE)
+                claim = self.kube.get(CLAIM, source["claimName"], NAMESPACE)
                 assert claim
                 return self.service.sandbox.directory / "volumes" / str(claim["spec"]["volumeName"])
         return None

@@ -7,11 +7,9 @@ import pytest
 
 from e2e import messages
 from e2e.command import gpuslice
-from e2e.disks import Disks
+from e2e.disks import CLAIM, SNAPSHOT, Disks
 from sandbox import aws, fleet, stock_client
 from sandbox.instance import USER_ROLE
-
-CLAIM, SNAPSHOT = "PersistentVolumeClaim", "VolumeSnapshot"
 
 
 @pytest.fixture

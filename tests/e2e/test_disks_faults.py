@@ -4,11 +4,9 @@ import json
 
 import pytest
 
-from e2e.disks import Disks
+from e2e.disks import CLAIM, SNAPSHOT, Disks
 from sandbox import aws, fleet
 from sandbox.instance import NAMESPACE
-
-CLAIM, SNAPSHOT = "PersistentVolumeClaim", "VolumeSnapshot"
 
 
 @pytest.fixture

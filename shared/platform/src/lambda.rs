@@ -102,23 +102,11 @@ pub fn deliveries(event: &Value, now: Timestamp) -> Option<Vec<(String, Delivery
         let attribute = |name: &str| record.attributes[name].as_str().unwrap_or_default();
         let sent = attribute("SentTimestamp").parse().map_or(now, Timestamp::from_millis);
         let queue = record.event_source_arn.rsplit(':').next().unwrap_or_default().to_owned();
-        (
-            queue,
-            Delivery {
-                sender: attribute("SenderId").into(),
-                sent,
-                id: record.message_id,
-                body: record.body,
-            },
-        )
+        let sender = attribute("SenderId").into();
+        (queue, Delivery { sender, sent, id: record.message_id, body: record.body })
     };
-    Some(
-        Vec::<SqsRecord>::deserialize(event.get("Records")?)
-            .ok()?
-            .into_iter()
-            .map(delivery)
-            .collect(),
-    )
+    let records = Vec::<SqsRecord>::deserialize(event.get("Records")?).ok()?;
+    Some(records.into_iter().map(delivery).collect())
 }
 
 /// The reply that has SQS deliver these messages again, and delete the rest of their batch.

@@ -1,6 +1,7 @@
 //! The ports, on AWS.
 
 mod events;
+mod files;
 mod groups;
 pub mod history;
 pub mod predecessor;
@@ -19,9 +20,9 @@ use aws_smithy_http_client::Builder;
 use aws_smithy_http_client::tls::Provider;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 pub use events::EventBridge;
+pub use files::S3;
 pub use groups::AutoScaling;
 pub use queues::Sqs;
-pub use signing::S3;
 
 use crate::ports::Fault;
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use aws_sdk_eventbridge::types::RuleState;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use reqwest::{StatusCode, Url};
+use reqwest::StatusCode;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -123,8 +123,7 @@ async fn enabled_rules(aws: &Aws) -> Result<Vec<(String, Vec<String>)>> {
 impl Lambda<'_> {
     /// Null if there is no such thing.
     async fn get(&self, path: &str, marker: Option<&str>) -> Result<Value> {
-        let regional = format!("https://lambda.{}.amazonaws.com", self.aws.region()?);
-        let mut url: Url = self.aws.config.endpoint_url().unwrap_or(&regional).parse()?;
+        let mut url = self.aws.endpoint("lambda")?;
         url.set_path(path);
         if let Some(marker) = marker {
             url.query_pairs_mut().append_pair("Marker", marker);

@@ -4,7 +4,6 @@ use std::iter::empty;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use async_trait::async_trait;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{
     PercentEncodingMode, SignableBody, SignableRequest, SignatureLocation, SigningSettings,
@@ -17,8 +16,6 @@ use http::HeaderMap;
 use reqwest::Url;
 
 use super::Aws;
-use crate::ports::{Fault, Files, Result};
-use crate::web::Web;
 
 impl Aws {
     /// What `aws eks get-token` prints. EKS accepts it for 15 minutes.
@@ -34,11 +31,16 @@ impl Aws {
         Ok(format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(url)))
     }
 
+    pub(super) fn endpoint(&self, service: &str) -> anyhow::Result<Url> {
+        let regional = format!("https://{service}.{}.amazonaws.com", self.region()?);
+        Ok(self.config.endpoint_url().unwrap_or(&regional).parse()?)
+    }
+
     pub(super) fn region(&self) -> anyhow::Result<&str> {
         Ok(self.config.region().context("no AWS region is set; set AWS_REGION")?.as_ref())
     }
 
-    async fn presign(
+    pub(super) async fn presign(
         &self,
         service: &str,
         method: &str,
@@ -84,47 +86,5 @@ impl Aws {
         let mut request = http::Request::builder().uri(url.as_str()).body(())?;
         signature.apply_to_request_http1x(&mut request);
         Ok(request)
-    }
-}
-
-pub struct S3 {
-    pub aws: Aws,
-    pub web: Web,
-}
-
-#[async_trait(?Send)]
-impl Files for S3 {
-    async fn put(&self, bucket: &str, key: &str, text: String) -> Result<()> {
-        let put = async {
-            let regional = format!("https://s3.{}.amazonaws.com", self.aws.region()?);
-            let mut url: Url = self.aws.config.endpoint_url().unwrap_or(&regional).parse()?;
-            // S3 signs the path with everything but unreserved characters and `/` escaped.
-            let escaped: String = key
-                .bytes()
-                .map(|byte| match byte {
-                    b'/' | b'-' | b'_' | b'.' | b'~' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => {
-                        char::from(byte).to_string()
-                    }
-                    _ => format!("%{byte:02X}"),
-                })
-                .collect();
-            url.set_path(&format!("{bucket}/{escaped}"));
-            let url = self
-                .aws
-                .presign("s3", "PUT", url, &[], SignableBody::UnsignedPayload, SystemTime::now())
-                .await?;
-            // The URL is a credential: keep it out of the error.
-            let sent = self
-                .web
-                .client()?
-                .put(url)
-                .body(text)
-                .send()
-                .await
-                .and_then(|reply| reply.error_for_status());
-            anyhow::Ok(sent.map(drop).map_err(reqwest::Error::without_url)?)
-        };
-        put.await
-            .map_err(|error| Fault::Passing(format!("S3 PutObject to {bucket} failed: {error:#}")))
     }
 }

@@ -40,7 +40,7 @@ impl Template {
         let (ssh_ports, peer_port) = match (self.on_host_network(spec), spec.peers.is_empty()) {
             (false, _) => (SSH_PORT.to_string(), SSH_PORT),
             (true, true) => (ssh_port.to_string(), ssh_port),
-            (true, false) => (format!("{} {HOST_PEER_PORT}", ssh_port), HOST_PEER_PORT),
+            (true, false) => (format!("{ssh_port} {HOST_PEER_PORT}"), HOST_PEER_PORT),
         };
         let mut secret = self.changing_files(spec, jupyter);
         let files = &mut secret["stringData"];

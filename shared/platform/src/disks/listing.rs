@@ -10,8 +10,8 @@ use crate::inventory::TYPE_LABEL;
 use crate::objects::{Pod, slim};
 use crate::ports::{Kind, Result};
 use crate::settings::{HostNetwork, Settings};
+use crate::wire::escaped;
 use crate::wire::identity::senders_named;
-use crate::wire::text;
 
 const SCRIPT: &str = include_str!("list.sh");
 const CONTAINER: &str = "list";
@@ -34,8 +34,7 @@ impl Listing {
     fn parse(printed: &str) -> Self {
         let mut lines = printed.lines().peekable();
         let used_kib = lines.peek().and_then(|first| first.parse().ok());
-        let shown = |line| text(line).as_str().unwrap_or_default().to_owned();
-        let names: Vec<_> = lines.skip(used_kib.iter().len()).map(shown).collect();
+        let names: Vec<_> = lines.skip(used_kib.iter().len()).map(escaped).collect();
         let heading = "/home/dev, three levels deep, without hidden files; at most 1000 names:";
         Self { used_kib, text: format!("{heading}\n{}", names.join("\n")) }
     }

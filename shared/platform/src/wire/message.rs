@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::reservation::Topic;
-use gpuslice_core::time::{HOUR, SECOND, spoken};
+use gpuslice_core::time::{HOUR, SECOND};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -142,7 +142,7 @@ impl Message {
             Ok(span) if (SECOND..=most).contains(&span) => Ok(span),
             _ => reject!(
                 "{name} must be above 0 and at most {} hours, not {hours:?}. Ask for a time in that range.",
-                spoken(most).trim_end_matches('h')
+                most.as_secs() / HOUR.as_secs()
             ),
         }
     }

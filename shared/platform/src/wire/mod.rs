@@ -18,8 +18,13 @@ pub fn time(at: Timestamp) -> Value {
     at.format("%Y-%m-%dT%H:%M:%S.%6f").into()
 }
 
-/// Text that the client's Rich markup and the user's terminal show as it is.
+/// An attribute that is [`escaped`].
 pub fn text(raw: &str) -> Value {
+    escaped(raw).into()
+}
+
+/// Text that the client's Rich markup and the user's terminal show as it is.
+pub fn escaped(raw: &str) -> String {
     let mut escaped = String::with_capacity(raw.len());
     let mut backslashes = 0;
     for character in raw.chars().take(MAX_TEXT_CHARS) {
@@ -32,7 +37,7 @@ pub fn text(raw: &str) -> Value {
     }
     // The client puts a closing tag right after many values.
     escaped.extend(std::iter::repeat_n('\\', backslashes));
-    escaped.into()
+    escaped
 }
 
 /// The start of something that a user sent, to quote in an answer.

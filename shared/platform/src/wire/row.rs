@@ -12,7 +12,7 @@ use gpuslice_core::time::Timestamp;
 use serde_json::{Value, json};
 
 use super::message::Message;
-use super::{excerpt, text, time};
+use super::{escaped, excerpt, text, time};
 use crate::item;
 use crate::ports::{Item, Key, Table, Update};
 use crate::settings::Settings;
@@ -169,15 +169,12 @@ impl Rows<'_> {
         }
         for notice in &reservation.notices {
             // A warning of the end, or of trouble, comes first.
-            let shown = row.entry(notice_attribute(notice.topic)).or_insert(Value::Null);
-            let told = text(&notice.text);
-            *shown = [&*shown, &told]
-                .map(Value::as_str)
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(" ")
-                .into();
+            let (attribute, told) = (notice_attribute(notice.topic), escaped(&notice.text));
+            let shown = match row.get(attribute).and_then(Value::as_str) {
+                Some(first) => format!("{first} {told}"),
+                None => told,
+            };
+            row.insert(attribute.into(), shown.into());
         }
         without_nulls(row)
     }
