@@ -80,6 +80,14 @@ run "nothing_may_write_by_wildcard" {
   }
 
   assert {
+    condition = flatten([
+      for statement in jsondecode(aws_iam_policy.people["user"].policy).Statement : statement.Resource
+      if contains(statement.Action, "s3:GetObject")
+    ]) == ["arn:aws:s3:::pytorch-gpu-dev-listings-123456789012-us-east-2/*/$${aws:userid}/*"]
+    error_message = "Users may read only their own disks' listings."
+  }
+
+  assert {
     condition = [
       for key, holder in aws_iam_role_policy.function : key if strcontains(holder.policy, "TerminateInstanceInAutoScalingGroup")
     ] == ["reservation-expiry"]

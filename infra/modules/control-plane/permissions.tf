@@ -107,9 +107,10 @@ locals {
         Action   = who == "operator" ? ["lambda:GetFunctionConfiguration", "lambda:ListFunctionUrlConfigs"] : []
         Resource = distinct([for prefix in [var.prefix, var.function_prefix] : format(local.arn, "lambda", "function:${prefix}-*")])
       }
+      # A listing's key names each identity of its owner.
       DiskListings = {
         Action   = try(grant.files, [])
-        Resource = ["${local.bucket_arn}/*"]
+        Resource = [who == "user" ? "${local.bucket_arn}/*/$${aws:userid}/*" : "${local.bucket_arn}/*"]
       }
       WriteLogs = {
         Action   = ["logs:CreateLogStream", "logs:PutLogEvents"]
