@@ -12,7 +12,7 @@ use gpuslice_core::fleet::{Devices, Fleet, Node, Strategy};
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::layout::{CardLayout, NodeLayout};
 use gpuslice_core::plan::{
-    Allowances, Ask, Claim, Decision, Grant, Memory, Placement, Plan, Pool, Waiter, offers, plan,
+    Allowances, Ask, Claim, Decision, Grant, Memory, Placement, Plan, Pool, Waiter, plan,
 };
 use gpuslice_core::simulate::{idle_node, partitionable_cards};
 use gpuslice_core::time::{MINUTE, Timestamp};
@@ -22,7 +22,8 @@ use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
 const NOW: Timestamp = Timestamp::from_secs(1_800_000_000);
-const ROUNDS: usize = 5;
+const SIZES: [usize; 3] = [100, 1_000, 10_000];
+const ROUNDS: usize = 7;
 const MOST_MILLIS: f64 = 100.0;
 const MOST_GROWTH: f64 = 15.0;
 
@@ -139,17 +140,37 @@ fn cpu_time() -> Option<Duration> {
     statistics.split(' ').next()?.parse().ok().map(Duration::from_nanos)
 }
 
-fn median_seconds<T>(pool: &Pool<'_>, run: fn(&Pool<'_>) -> T) -> f64 {
-    let mut times = [(); ROUNDS].map(|()| {
-        let (cpu, wall) = (cpu_time(), Instant::now());
-        black_box(run(black_box(pool)));
-        cpu_time().zip(cpu).map_or_else(|| wall.elapsed(), |(after, before)| after - before)
-    });
-    times.sort();
-    times[ROUNDS / 2].as_secs_f64()
+/// A pool and its queue.
+struct Problem<'c> {
+    case: Case<'c>,
+    asks: Vec<Ask>,
+    first: Plan,
 }
 
-/// Times are CPU seconds.
+impl<'c> Problem<'c> {
+    fn new(catalog: &'c Catalog, sort: Sort, nodes: usize, seed: u64) -> Self {
+        let rng = &mut ChaCha8Rng::seed_from_u64(seed);
+        let case = Case::new(catalog, sort, nodes, rng);
+        let waiter = |_| {
+            let &(sku, count, nodes) = WANTED.choose(rng).expect("there are sizes");
+            ask(sku, count, nodes, rng.random_range(5..=720))
+        };
+        let asks: Vec<_> = (0..nodes).map(waiter).collect();
+        let first = case.with_pool(&asks, &Plan::default(), plan);
+        Self { case, asks, first }
+    }
+
+    fn seconds(&self, has_promises: bool) -> f64 {
+        let last = if has_promises { &self.first } else { &Plan::default() };
+        self.case.with_pool(&self.asks, last, |pool| {
+            let (cpu, wall) = (cpu_time(), Instant::now());
+            black_box(plan(black_box(pool)));
+            let taken = cpu_time().zip(cpu).map(|(after, before)| after - before);
+            taken.unwrap_or_else(|| wall.elapsed()).as_secs_f64()
+        })
+    }
+}
+
 #[derive(Serialize)]
 struct Figures {
     fleet: Sort,
@@ -157,31 +178,34 @@ struct Figures {
     claims: usize,
     /// Those that were given an ETA.
     waiters: usize,
-    /// The slower of the first plan, and the next one, which has promises to keep.
+    /// Of CPU time, for the slower of the first plan and the next, which has promises to keep.
     seconds: f64,
-    offers_seconds: f64,
 }
 
-fn measure(catalog: &Catalog, sort: Sort, nodes: usize) -> Figures {
-    let rng = &mut ChaCha8Rng::seed_from_u64(1);
-    let case = Case::new(catalog, sort, nodes, rng);
-    let waiter = |_| {
-        let &(sku, count, nodes) = WANTED.choose(rng).expect("there are sizes");
-        ask(sku, count, nodes, rng.random_range(5..=720))
+/// Each size has as many different pools as make up the largest, and the sizes take turns. Planning
+/// one small pool over and over would time the processor's memory of it, which no real plan has.
+fn measure(catalog: &Catalog, sort: Sort) -> [Figures; 3] {
+    let problems = SIZES.map(|nodes| {
+        let seeds = 1..=(SIZES[2] / nodes) as u64;
+        Vec::from_iter(seeds.map(|seed| Problem::new(catalog, sort, nodes, seed)))
+    });
+    let mean = |some: &[Problem<'_>], has_promises| {
+        some.iter().map(|problem| problem.seconds(has_promises)).sum::<f64>() / some.len() as f64
     };
-    let asks: Vec<_> = (0..nodes).map(waiter).collect();
-    let first = case.with_pool(&asks, &Plan::default(), plan);
+    let round = |()| problems.each_ref().map(|some| mean(some, false).max(mean(some, true)));
+    let mut rounds = [(); ROUNDS].map(round);
     let has_eta = |decision: &&Decision| matches!(decision, Decision::Wait { start: Some(_), .. });
-    let fresh = case.with_pool(&asks, &Plan::default(), |pool| median_seconds(pool, plan));
-    let again = case.with_pool(&asks, &first, |pool| median_seconds(pool, plan));
-    Figures {
-        fleet: sort,
-        nodes,
-        claims: case.held.len(),
-        waiters: first.decisions.iter().filter(has_eta).count(),
-        seconds: fresh.max(again),
-        offers_seconds: case.with_pool(&asks, &first, |pool| median_seconds(pool, offers)),
-    }
+    std::array::from_fn(|size| {
+        rounds.sort_by(|a, b| a[size].total_cmp(&b[size]));
+        let Problem { case, first, .. } = &problems[size][0];
+        Figures {
+            fleet: sort,
+            nodes: SIZES[size],
+            claims: case.held.len(),
+            waiters: first.decisions.iter().filter(has_eta).count(),
+            seconds: rounds[ROUNDS / 2][size],
+        }
+    })
 }
 
 fn main() -> ExitCode {
@@ -189,7 +213,7 @@ fn main() -> ExitCode {
     let json = std::env::args().any(|argument| argument == "json");
     let mut all_met = true;
     for sort in [Sort::DevicePlugin, Sort::OnDemand, Sort::PartitionableDra] {
-        let sizes = [100, 1_000, 10_000].map(|nodes| measure(&catalog, sort, nodes));
+        let sizes = measure(&catalog, sort);
         let [tenth, whole, tenfold] = sizes.each_ref().map(|figures| figures.seconds * 1000.0);
         let met = whole < MOST_MILLIS && (whole / tenth).max(tenfold / whole) <= MOST_GROWTH;
         all_met &= met;
@@ -198,11 +222,9 @@ fn main() -> ExitCode {
             continue;
         }
         println!("{sort:?}: {}", if met { "met" } else { "MISSED" });
-        for Figures { nodes, claims, waiters, seconds, offers_seconds, .. } in sizes {
-            let (plan, offers) = (seconds * 1000.0, offers_seconds * 1000.0);
-            println!(
-                "{nodes:7} nodes {claims:7} claims {waiters:6} ETAs: plan {plan:6.1} ms, offers {offers:6.1} ms"
-            );
+        for Figures { nodes, claims, waiters, seconds, .. } in sizes {
+            let millis = seconds * 1000.0;
+            println!("{nodes:7} nodes {claims:7} claims {waiters:6} ETAs {millis:7.1} ms");
         }
         println!("  10x the size costs {:.1}x, then {:.1}x", whole / tenth, tenfold / whole);
     }

@@ -1,6 +1,6 @@
 //! The pool's future as booked so far.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::claims;
 use super::demand::Demand;
@@ -24,9 +24,8 @@ pub struct Board<'a> {
     pub(super) setting: Setting<'a>,
     /// In order of name.
     pub(super) sites: Vec<Site<'a>>,
+    site_numbers: HashMap<&'a str, usize>,
     pub(super) indexes: BTreeMap<Shape<'a>, Index>,
-    /// Each site that has changed, in order, for the indexes to catch up with.
-    pub(super) changed: Vec<usize>,
     /// Absent from a pool with no on-demand node.
     pub(super) demand: Option<Demand>,
     /// The busy sites to empty for a better layout, once that has been worked out.
@@ -71,9 +70,9 @@ impl<'a> Board<'a> {
         let demand = on_demand.then(|| Demand::of(pool.memory, pool.queue, &setting));
         Self {
             setting,
+            site_numbers: sites.iter().map(|site| &*site.node.name).zip(0..).collect(),
             sites,
             indexes: BTreeMap::new(),
-            changed: Vec::new(),
             demand,
             to_drain: None,
         }
@@ -84,7 +83,6 @@ impl<'a> Board<'a> {
         self.setting.pool.now = now;
         self.sites.iter_mut().for_each(|site| site.advance(now));
         self.indexes.clear();
-        self.changed.clear();
         self.to_drain = None;
         if let Some(demand) = &mut self.demand {
             *demand = Demand::of(memory, &[], &self.setting);
@@ -113,8 +111,7 @@ impl<'a> Board<'a> {
                 *waiters.entry(request.shape).or_default() += 1;
             }
             waiters.retain(|_, waiters| *waiters > INDEX_ABOVE_WAITERS);
-            self.indexes =
-                Index::build(waiters.into_keys(), &self.sites, self.changed.len(), &self.setting);
+            self.indexes = Index::build(waiters.into_keys(), &self.sites, &self.setting);
         }
         // Layouts follow demand only once every promise has been honoured.
         let promised =
@@ -141,7 +138,7 @@ impl<'a> Board<'a> {
         let seats = kept.unwrap_or(found);
         for seat in &seats {
             self.sites[seat.site].book(seat, &request.shape, request.span, &self.setting);
-            self.changed.push(seat.site);
+            self.note_change(seat.site);
         }
         Some(Booking { start: seats[0].start, request, seats, drains })
     }
@@ -168,7 +165,13 @@ impl<'a> Board<'a> {
         }
     }
 
+    pub(super) fn note_change(&mut self, site: usize) {
+        for (shape, index) in &mut self.indexes {
+            index.note_change(site, shape, &self.sites, &self.setting);
+        }
+    }
+
     pub(super) fn site_named(&self, name: &str) -> Option<usize> {
-        self.sites.binary_search_by_key(&name, |site| &site.node.name).ok()
+        self.site_numbers.get(name).copied()
     }
 }

@@ -5,14 +5,19 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
-use std::mem;
+use std::ops::Range;
 use std::time::Duration;
+
+use smallvec::SmallVec;
 
 use super::request::Shape;
 use super::setting::Setting;
 use super::site::Site;
 use super::track::Rank;
 use crate::time::Timestamp;
+
+/// Entries that meet lie side by side, so a wide tournament waits for memory less than a deep one.
+const WIDTH: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Opening {
@@ -22,17 +27,17 @@ struct Opening {
     length_millis: Reverse<u64>,
 }
 
-impl Opening {
-    fn outlasts(&self, other: &Self) -> bool {
-        self.length_millis.0 > other.length_millis.0
-    }
-}
+/// Most entries have one opening.
+type Front = SmallVec<[Opening; 1]>;
 
+#[derive(Default)]
 pub struct Index {
-    /// Entry `n` is above `2n` and `2n + 1`; the second half are the sites.
-    fronts: Vec<Vec<Opening>>,
-    /// How many of the board's changes it has seen.
-    seen: usize,
+    /// Entry 0 is the top, and the last are the sites.
+    fronts: Vec<Front>,
+    first_site: usize,
+    /// The entries above sites whose openings have changed.
+    stale: BinaryHeap<usize>,
+    scratch: Vec<Opening>,
 }
 
 impl Index {
@@ -40,38 +45,42 @@ impl Index {
     pub fn build<'a>(
         shapes: impl Iterator<Item = Shape<'a>>,
         sites: &[Site<'_>],
-        seen: usize,
         setting: &Setting<'_>,
     ) -> BTreeMap<Shape<'a>, Self> {
-        let empty = |shape| (shape, Self { fronts: vec![Vec::new(); 2 * sites.len()], seen });
+        let first_site = sites.len().div_ceil(WIDTH - 1);
+        let fronts = || vec![Front::new(); first_site + sites.len()];
+        let empty = |shape| (shape, Self { fronts: fronts(), first_site, ..Self::default() });
         let mut indexes: BTreeMap<_, _> = shapes.map(empty).collect();
         for site in 0..sites.len() {
-            indexes
-                .iter_mut()
-                .for_each(|(shape, index)| index.read_site(site, shape, sites, setting));
+            for (shape, index) in &mut indexes {
+                index.read_site(site, shape, sites, setting);
+            }
         }
         for index in indexes.values_mut() {
-            (1..sites.len()).rev().for_each(|entry| _ = index.merge_into(entry));
+            (0..first_site).rev().for_each(|entry| _ = index.merge_into(entry));
         }
         indexes
     }
 
-    /// `changed` lists every site that has been booked, in order.
-    pub fn catch_up(
+    pub fn note_change(
         &mut self,
+        site: usize,
         shape: &Shape<'_>,
         sites: &[Site<'_>],
-        changed: &[usize],
         setting: &Setting<'_>,
     ) {
-        for &site in &changed[self.seen..] {
-            self.read_site(site, shape, sites, setting);
-            let mut entry = (sites.len() + site) / 2;
-            while entry > 0 && self.merge_into(entry) {
-                entry /= 2;
+        if self.read_site(site, shape, sites, setting) {
+            self.stale.push(above(self.first_site + site));
+        }
+    }
+
+    /// From the bottom up, so that the long fronts near the top are merged only once.
+    pub fn catch_up(&mut self) {
+        while let Some(entry) = self.stale.pop() {
+            if self.stale.peek() != Some(&entry) && self.merge_into(entry) && entry > 0 {
+                self.stale.push(above(entry));
             }
         }
-        self.seen = changed.len();
     }
 
     /// Each site that has an opening of this length, with its start, from the best on.
@@ -81,59 +90,60 @@ impl Index {
             let short = front.partition_point(|o| u128::from(o.length_millis.0) < span.as_millis());
             front.get(short).map(|opening| Reverse((*opening, entry)))
         };
-        let sites = self.fronts.len() / 2;
-        let mut heap = BinaryHeap::from_iter(first_long_enough(1));
+        let mut heap = BinaryHeap::from_iter(first_long_enough(0));
         let (mut entry, mut top) = (0, 0);
         std::iter::from_fn(move || {
             // The rest of the last winner's subtree is what hangs off the path down to it.
             while entry != top {
-                heap.extend(first_long_enough(entry ^ 1));
-                entry /= 2;
+                let rivals = self.beneath(above(entry)).filter(|&rival| rival != entry);
+                heap.extend(rivals.filter_map(first_long_enough));
+                entry = above(entry);
             }
             let Reverse((opening, subtree)) = heap.pop()?;
-            (entry, top) = (sites + opening.site as usize, subtree);
+            (entry, top) = (self.first_site + opening.site as usize, subtree);
             Some((opening.start, opening.site as usize))
         })
     }
 
+    /// Whether its entry changed.
     fn read_site(
         &mut self,
         site: usize,
         shape: &Shape<'_>,
         sites: &[Site<'_>],
         setting: &Setting<'_>,
-    ) {
-        let front = &mut self.fronts[sites.len() + site];
-        front.clear();
+    ) -> bool {
         sites[site].openings(shape, setting, |start, rank, end| {
             let endless = end == Timestamp::NEVER;
             let length = if endless { u64::MAX } else { end.since(start).as_millis() as u64 };
-            front.push(Opening { start, rank, site: site as u32, length_millis: Reverse(length) });
+            let length_millis = Reverse(length);
+            self.scratch.push(Opening { start, rank, site: site as u32, length_millis });
         });
-        front.sort_unstable();
-        front.dedup_by(|later, earlier| !later.outlasts(earlier));
+        self.store_scratch(self.first_site + site)
     }
 
     /// Whether the entry changed.
     fn merge_into(&mut self, entry: usize) -> bool {
-        // Entry 0 is above nothing, and serves as scratch space.
-        let mut merged = mem::take(&mut self.fronts[0]);
-        merged.clear();
-        let (mut left, mut right) = (&self.fronts[2 * entry][..], &self.fronts[2 * entry + 1][..]);
-        while !left.is_empty() || !right.is_empty() {
-            if left.is_empty() || right.first().is_some_and(|first| *first < left[0]) {
-                mem::swap(&mut left, &mut right);
-            }
-            if merged.last().is_none_or(|last| left[0].outlasts(last)) {
-                merged.push(left[0]);
-            }
-            left = &left[1..];
-        }
-        let changed = merged != self.fronts[entry];
-        if changed {
-            self.fronts[entry].clone_from(&merged);
-        }
-        self.fronts[0] = merged;
+        self.scratch.extend(self.fronts[self.beneath(entry)].iter().flatten());
+        self.store_scratch(entry)
+    }
+
+    fn store_scratch(&mut self, entry: usize) -> bool {
+        let (openings, front) = (&mut self.scratch, &mut self.fronts[entry]);
+        openings.sort_unstable();
+        openings.dedup_by(|later, earlier| later.length_millis.0 <= earlier.length_millis.0);
+        let changed = openings[..] != front[..];
+        front.clear();
+        front.extend(openings.drain(..));
         changed
     }
+
+    fn beneath(&self, entry: usize) -> Range<usize> {
+        let first_beneath = |entry: usize| (entry * WIDTH + 1).min(self.fronts.len());
+        first_beneath(entry)..first_beneath(entry + 1)
+    }
+}
+
+fn above(entry: usize) -> usize {
+    (entry - 1) / WIDTH
 }

@@ -54,7 +54,7 @@ impl Board<'_> {
         let (idle, busy): (Vec<_>, _) = sites.into_iter().partition(is_idle);
         for site in idle {
             self.sites[site].plan_reslice(&self.setting);
-            self.changed.push(site);
+            self.note_change(site);
         }
         self.to_drain = Some(busy);
     }
@@ -66,14 +66,15 @@ impl Board<'_> {
             return Vec::new();
         };
         let mut outlook = Outlook::new(demand, &self.sites, &self.setting);
-        self.changed.extend(&due);
         self.to_drain = None;
-        let settle = |index: usize| {
+        let settle = |&index: &usize| {
             let site = &mut self.sites[index];
             let filled = outlook.settle(index, &site.tracks[1].draft.take()?);
             site.tracks[1].supply = Supply::Counted(total(&filled.cards));
             Some((site.node.name.clone(), filled.layout(&self.setting.kinds)))
         };
-        due.into_iter().filter_map(settle).collect()
+        let layouts = due.iter().filter_map(settle).collect();
+        due.into_iter().for_each(|site| self.note_change(site));
+        layouts
     }
 }

@@ -45,7 +45,7 @@ impl<'a> Board<'a> {
                 (0..self.sites.len()).map(|site| (UNKNOWN, site)),
             );
         };
-        index.catch_up(shape, &self.sites, &self.changed, &self.setting);
+        index.catch_up();
         let candidates = self.indexes[shape].candidates(request.span);
         self.gather(request, terms, from, candidates.map(|(start, site)| (start.max(from), site)))
     }
