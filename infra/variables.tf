@@ -195,7 +195,7 @@ variable "image" {
 # A function ignores a variable that it does not know, so a misspelt limit would limit nobody.
 locals {
   open_settings = formatlist("GPUSLICE_%s", concat(
-    ["USER_ROLES", "IAM_USERS", "DELEGATES", "GPU_LIMITS", "GITHUB_URL", "HOST_NETWORK", "FQDN_DOMAIN", "DISK_GIB"],
+    ["USER_ROLES", "IAM_USERS", "DELEGATES", "GPU_LIMITS", "GITHUB_URL", "HOST_NETWORK", "RANKED_PODS", "FQDN_DOMAIN", "DISK_GIB"],
     var.shared_storage ? [] : ["SHARED_STORAGE_CLASS"],
     formatlist("%s_SECONDS", [
       "STARTUP", "GRACE", "RESLICE", "GROUP", "QUEUED", "PREPARING", "UNSCHEDULABLE", "IMAGE_PULL",

@@ -53,6 +53,9 @@ rules:
     resources: [pods, services]
     verbs: [get, create, patch, delete]
   - apiGroups: [""]
+    resources: [pods]
+    verbs: [watch]
+  - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
   - apiGroups: [""]
@@ -173,7 +176,7 @@ subjects:
 ---
 # Anyone may knock at SSH and Jupyter, which both authenticate; nothing else comes in, and nothing
 # goes out to the instance metadata service. It is one policy for all boxes because EKS's agent
-# treats every gpu-dev-* pod as one identity.
+# treats every gpu-dev-<id8> pod as one identity.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -126,15 +126,28 @@ def history(rig: Rig) -> Iterator[Row]:
     with rig.ours() as side:
         side.reserve(ended := side.request("t4"))
         side.cancel(ended)
-        side.deliver(*(side.request(next(skus), 2) for _ in range(LIVE)))
+        live = [side.request(next(skus), 2) for _ in range(LIVE)]
+        yield timed(f"Queueing {LIVE:,} requests", nodes, side.sample(lambda: side.deliver(*live)))
         side.wait_quiet()
-        side.owners.clear()  # the sandbox goes with them
         side.runs, sweep = 3, partial(side.tick, EXPIRY)
         yield timed(f"Sweep, {LIVE:,} live", nodes, side.warm(sweep))
         next_minute = time.monotonic() + 60
         _add_ended_rows(rig, ended)
         time.sleep(max(0, next_minute - time.monotonic()))
+        measure = f"Sweep, {LIVE:,} live and {ENDED:,} ended"
+        yield timed(f"{measure}, after a minute or more", nodes, side.sample(sweep))
+        yield timed(measure, nodes, side.warm(sweep))
         yield timed(
-            "The same a minute later, when every ETA is rewritten", nodes, side.sample(sweep)
+            f"Availability refresh, {LIVE:,} live", nodes, side.warm(partial(side.tick, UPDATER))
         )
-        yield timed(f"Sweep, {LIVE:,} live and {ENDED:,} ended", nodes, side.warm(sweep))
+
+        h100s = live[::4]
+        running = len(side.activated(h100s))
+
+        def hand_over() -> float:
+            side.cancel(next(request for request in h100s if side.activated([request])))
+            return side.wait_active(h100s, running + 1)
+
+        measure = f"Cancel to the next waiter's `active`, with {len(h100s) - running:,} waiting"
+        yield timed(measure, nodes, side.sample(hand_over))
+        side.owners.clear()  # the sandbox goes with them

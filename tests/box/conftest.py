@@ -33,6 +33,7 @@ def started(sandbox):  # noqa: F811
     settings = {
         "IMAGE": images.DEFAULT,
         "HOST_NETWORK": "always",
+        "RANKED_PODS": "true",
         "FQDN_DOMAIN": "boxes.example.invalid",
         "POD_OVERLAY": str(overlay),
         "GRACE_SECONDS": str(GRACE_SECONDS),

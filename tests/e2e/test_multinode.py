@@ -1,10 +1,7 @@
 """A group starts, extends and ends as one."""
 
-import base64
-
 from e2e import messages
 from sandbox import aws, fleet
-from sandbox.instance import NAMESPACE
 
 HERE, THERE = aws.ZONES[:2]
 
@@ -32,11 +29,9 @@ def test_a_group_starts_in_one_zone_whatever_the_order_of_its_messages(service):
     service.deliver(group[1])
 
     service.wait_statuses(active=3)
-    pod_names = [service.row(member)["pod_name"] for member in ids(group)]
-    assert pod_names == [f"gpu-dev-{member[:8]}-{rank}" for rank, member in enumerate(ids(group))]
-    pods = [service.kube.get("Pod", name, NAMESPACE) for name in pod_names]
+    pods = [service.pod(member) for member in ids(group)]
     assert {pod["spec"]["nodeName"] for pod in pods} == {"b", "c", "d"}
-    names = [f"{name}-headless" for name in pod_names]
+    names = [f"gpu-dev-{member[:8]}-headless" for member in ids(group)]
     hosts = [f"{name}.gpu-dev.svc.cluster.local" for name in names]
     for rank, (pod, name) in enumerate(zip(pods, names, strict=True)):
         variables = {v["name"]: v.get("value") for v in pod["spec"]["containers"][0]["env"]}
@@ -47,10 +42,7 @@ def test_a_group_starts_in_one_zone_whatever_the_order_of_its_messages(service):
         headless = service.kube.get("Service", name, "gpu-dev")["spec"]
         assert headless["clusterIP"] == "None"
         assert headless["selector"].items() <= pod["metadata"]["labels"].items()
-    volumes = [v for pod in pods for v in pod["spec"]["volumes"] if v["name"] == "gpuslice-group"]
-    [secret] = {volume["secret"]["secretName"] for volume in volumes}
-    assert len(volumes) == 3
-    key = base64.b64decode(service.kube.get("Secret", secret, NAMESPACE)["data"]["key"]).decode()
+    [key] = {service.box_files(member)["key"] for member in ids(group)}
     assert "PRIVATE KEY" in key
     assert "PRIVATE KEY" not in str(service.scan("reservations"))
 
@@ -93,8 +85,7 @@ def test_a_group_fails_together(service):
     members = start_pair(service)
     service.wait_statuses(active=2)
 
-    evicted = {"status": {"phase": "Failed", "reason": "Evicted"}}
-    service.kube.patch("Pod", service.row(members[1])["pod_name"], evicted, NAMESPACE, status=True)
+    service.patch_pod_status(members[1], {"phase": "Failed", "reason": "Evicted"})
 
     service.wait_statuses(failed=2, sweeping=True)
     service.wait_until_nothing_is_left()
@@ -110,3 +101,18 @@ def test_a_group_that_stays_incomplete_fails(service):
     for member in ids(group):
         assert "2 of 3" in service.wait_status(member, "failed")["failure_reason"]
     assert service.pods_ever_created() == []
+
+
+def test_members_can_have_their_ranks_in_their_names_as_they_do_on_eks(service):
+    nodes = fleet.node("a", "h100"), fleet.node("b", "h100")
+    service.start(*nodes, settings={"GPUSLICE_RANKED_PODS": "true"})
+    service.send(*(group := messages.multinode(2)))
+
+    service.wait_statuses(active=2)
+    names = [f"gpu-dev-{member[:8]}-{rank}" for rank, member in enumerate(ids(group))]
+    assert [service.row(member)["pod_name"] for member in ids(group)] == names
+    assert {pod["metadata"]["name"] for pod in service.pods()} == set(names)
+
+    service.send(messages.cancel(ids(group)[0]))
+    service.wait_statuses(cancelled=2)
+    service.wait_until_nothing_is_left()

@@ -78,6 +78,16 @@ def test_only_the_idle_node_is_terminated(service):
     assert service.kube.get("Node", f"node-{idle}")["spec"]["unschedulable"]
 
 
+def test_a_large_idle_group_shrinks_over_several_sweeps(service):
+    idle = service.aws.create_group(GROUP, "t4", 42, **OPTED_IN)
+    service.start(*map(node_of, idle), settings=NO_IDLE_TIME)
+
+    service.sweep()
+    assert len(instances(service)) == 2
+    service.sweep()
+    assert instances(service) == []
+
+
 def test_a_spot_interruption_reaches_the_user_as_such(service):
     warning = json.loads((ROOT / "events/spot-interruption.json").read_text())
     node = node_of(warning["detail"]["instance-id"])

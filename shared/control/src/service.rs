@@ -82,10 +82,6 @@ impl Service {
         Rows { settings: &self.settings, catalog: &self.catalog }
     }
 
-    pub fn machine(&self, pool: &str) -> Option<&Machine> {
-        self.catalog.machines().find(|machine| machine.name == pool)
-    }
-
     pub fn pods(&self) -> Collection<'_> {
         Kind::POD.within(&self.settings.namespace)
     }

@@ -48,7 +48,7 @@ pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> 
         let mut outcomes = Vec::new();
         // First, so that the pass tells waiters of the machines launched for them.
         if let (Some(machine), Some(groups), Some(survey)) =
-            (invocation.machine(pool), &groups, &survey)
+            (invocation.catalog.machine(pool), &groups, &survey)
         {
             outcomes.push(scaling::tend(invocation, machine, groups, survey).await);
         }

@@ -3,7 +3,7 @@
 //! This is the value. It is stored under a version, and a changed copy commits only if that version
 //! is still current.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -88,11 +88,10 @@ impl Ledger {
         placement.is_some_and(|placement| placement.node == node)
     }
 
-    pub fn has_claim_on(&self, node: &str) -> bool {
-        self.reservations
-            .values()
-            .filter_map(|reservation| reservation.state.placement())
-            .any(|held| held.node == node)
+    /// The nodes on which a reservation holds devices.
+    pub fn claimed_nodes(&self) -> BTreeSet<&str> {
+        let placements = self.reservations.values().filter_map(|holder| holder.state.placement());
+        placements.map(|held| &*held.node).collect()
     }
 
     pub fn standing(&self, allowances: Allowances, now: Timestamp) -> BTreeMap<String, Standing> {

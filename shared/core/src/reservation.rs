@@ -240,7 +240,7 @@ impl Reservation {
             notices: Vec::new(),
             history_lines: 0,
             inherited_pod: None,
-            ranked_pods: request.group.is_some(),
+            ranked_pods: false,
             request,
         }
     }

@@ -39,12 +39,6 @@ pub struct Demand {
 }
 
 impl Ledger {
-    /// The nodes on which a reservation holds devices.
-    pub fn claimed_nodes(&self) -> BTreeSet<&str> {
-        let placements = self.reservations.values().filter_map(|holder| holder.state.placement());
-        placements.map(|held| &*held.node).collect()
-    }
-
     /// Serves the queue from the fleet, then from what is coming, then from each source in turn,
     /// so a machine is asked for only if it starts someone whom nothing else would.
     pub fn demand(&self, scene: &Scene<'_>, sources: &[Source]) -> Demand {

@@ -39,6 +39,7 @@ pub struct Settings {
     pub gpu_limits: BTreeMap<String, f64>,
     pub fqdn_domain: Option<String>,
     pub host_network: HostNetwork,
+    pub ranked_pods: Option<bool>,
     pub storage_class: String,
     pub snapshot_class: String,
     pub disk_gib: u32,
@@ -107,6 +108,7 @@ impl Default for Settings {
             gpu_limits: BTreeMap::new(),
             fqdn_domain: None,
             host_network: HostNetwork::Never,
+            ranked_pods: None,
             storage_class: "gpuslice-disk".into(),
             snapshot_class: "gpuslice-disk".into(),
             disk_gib: 1024,
@@ -166,6 +168,11 @@ impl Settings {
     pub fn load_catalog(&self) -> anyhow::Result<Catalog> {
         let Some(path) = &self.catalog else { return Ok(Catalog::builtin()) };
         Catalog::parse(&read_text(path)?).with_context(|| format!("bad catalog {}", path.display()))
+    }
+
+    /// Whether a group's pods have their ranks in their names, as EKS's policy engine needs.
+    pub fn ranks_pods(&self) -> bool {
+        self.ranked_pods.unwrap_or(self.eks_cluster.is_some())
     }
 
     /// The most GPU equivalents that the user may hold and wait for at once.

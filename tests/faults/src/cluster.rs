@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use gpuslice_platform::inventory::Inventory;
-use gpuslice_platform::objects::slim;
-use gpuslice_platform::ports::{Cluster, Collection, Fault, Kind, Result};
+use gpuslice_platform::inventory::{Inventory, TYPE_LABEL};
+use gpuslice_platform::objects::{Pod, slim};
+use gpuslice_platform::ports::{Cluster, Collection, Fault, Kind, PodTest, Result};
 use serde_json::{Value, json};
 
 use crate::world::{Dependency::Kubernetes, Link, World};
@@ -25,6 +26,36 @@ impl Cluster for Link {
             Ok(Inventory { nodes, pods, ..Inventory::default() })
         })
         .await
+    }
+
+    async fn inventory_of(&self, pool: &str) -> Result<Inventory> {
+        let Inventory { mut nodes, mut pods, .. } = self.inventory().await?;
+        nodes.retain(|node| node.metadata.labels[TYPE_LABEL] == pool);
+        pods.retain(|pod| {
+            pod.metadata.namespace == self.world.settings.borrow().namespace
+                || nodes.iter().any(|node| node.metadata.name == pod.spec.node_name)
+        });
+        Ok(Inventory { nodes, pods, ..Inventory::default() })
+    }
+
+    /// A stalled read is what a lagging cache would give.
+    async fn await_pod(
+        &self,
+        name: &str,
+        patience: Duration,
+        is_awaited: PodTest<'_>,
+    ) -> Option<Pod> {
+        let until = self.world.now() + patience;
+        while self.world.now() < until {
+            let look =
+                |world: &Rc<World>| world.object(Kind::POD, name).as_ref().map(slim).transpose();
+            let pod = self.read(Kubernetes, look).await.ok()?;
+            if is_awaited(pod.as_ref()) {
+                return pod;
+            }
+            self.world.sleep_ms(10..100).await;
+        }
+        None
     }
 
     async fn get(&self, from: Collection<'_>, name: &str) -> Result<Option<Value>> {

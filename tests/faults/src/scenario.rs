@@ -104,6 +104,7 @@ fn configure(world: &World) {
         image: Some("example/box:1".into()),
         user_roles: vec!["AROAUSERS".into()],
         gpu_limits: [("*".into(), 1000.0)].into_iter().filter(|_| world.chance(0.3)).collect(),
+        ranked_pods: Some(world.chance(0.5)),
         // Safety must not rest on the lease, so some runs have none.
         lease: SECOND * world.pick(&[0, 2, 15]),
         startup: SECOND * 5,

@@ -20,8 +20,8 @@ use crate::intake::no_keys;
 
 /// So that what was done is committed every second or two.
 const MAX_CHORES_A_ROUND: usize = 128;
-/// A pod that comes up or goes within these pauses saves a follow-up message, which takes a second.
-const PAUSES_MS: [u64; 8] = [5, 10, 15, 20, 30, 50, 100, 150];
+/// A pod that comes up or goes within this time saves a follow-up message, which takes a second.
+const LINGER: Duration = Duration::from_millis(400);
 
 impl Pass<'_> {
     /// Whether another round would learn something.
@@ -61,7 +61,7 @@ impl Pass<'_> {
             self.reports.extend(report.map(|report| (id.clone(), reservation.attempt, report)));
         }
         if let Some(reservation) = last_moved.filter(|_| !was_cut) {
-            self.linger(reservation).await;
+            self.watched = self.linger(reservation).await;
         }
         last_moved.is_some() || !self.reports.is_empty()
     }
@@ -142,15 +142,15 @@ impl Pass<'_> {
         Ok(keys.concat())
     }
 
-    async fn linger(&self, reservation: &Reservation) {
+    async fn linger(&self, reservation: &Reservation) -> Option<Pod> {
         let is_leaving = reservation.chore() == Some(Chore::Remove);
-        for millis in PAUSES_MS {
-            self.invocation.outside.clock.pause(Duration::from_millis(millis)).await;
-            match self.read_pod(reservation).await {
-                Ok(Some(pod)) if is_leaving || matches!(pod.sight(), PodSight::Starting(_)) => {}
-                _ => return,
-            }
-        }
+        let has_moved =
+            |pod: Option<&Pod>| match pod.filter(|pod| pod.metadata.belongs_to(reservation)) {
+                Some(pod) => !is_leaving && !matches!(pod.sight(), PodSight::Starting(_)),
+                None => is_leaving,
+            };
+        let cluster = &self.invocation.outside.cluster;
+        cluster.await_pod(&reservation.pod_name(), LINGER, &has_moved).await
     }
 }
 

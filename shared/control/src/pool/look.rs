@@ -10,8 +10,9 @@ use gpuslice_core::lifecycle::sightings::{MachineSight, PodSight, Sighting};
 use gpuslice_core::reservation::{Reservation, State};
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::objects::{Node, Pod, slim};
-use gpuslice_platform::ports::{Kind, Result};
+use gpuslice_platform::ports::{Collection, Kind, Result};
 use gpuslice_platform::sight;
+use serde::de::DeserializeOwned;
 
 use super::round::Pass;
 
@@ -54,9 +55,11 @@ impl<'a> Index<'a> {
 }
 
 impl Pass<'_> {
-    /// Good news is taken from the survey. Anything that could end a reservation or free a device
-    /// is read now, after the ledger. A read that fails gives no sighting.
-    pub(super) async fn look(&self, ledger: &Ledger) -> Looked {
+    /// Good news is taken from the survey or the last round's watch. Anything that could end a
+    /// reservation or free a device is read now, after the ledger. A read that fails gives no
+    /// sighting.
+    pub(super) async fn look(&mut self, ledger: &Ledger) -> Looked {
+        let watched = self.watched.take();
         let namespace = &self.invocation.settings.namespace;
         let survey = self.survey.map(|survey| Index::new(survey, namespace));
         let mut looked = Looked::default();
@@ -67,20 +70,18 @@ impl Pass<'_> {
                 .as_ref()
                 .filter(|survey| !survey.is_node_fine(&placement.node))
                 .map(|_| placement.node.as_str());
-            match (&reservation.state, &survey) {
-                (State::Active(_), None) => {}
-                (State::Active(_), Some(survey)) => {
-                    match sighting(reservation, survey.pod(reservation), MachineSight::Fine) {
-                        seen if suspect_node.is_none()
-                            && matches!(seen.pod, PodSight::Ready { .. }) =>
-                        {
-                            looked.sightings.insert(reservation.id().clone(), seen);
-                        }
-                        _ => doubtful.push((reservation, suspect_node)),
-                    }
-                }
-                _ if reservation.chore() == Some(Chore::Provision) && survey.is_none() => {}
-                _ => doubtful.push((reservation, suspect_node)),
+            let earlier = match (&reservation.state, &survey) {
+                (State::Active(_), None) => continue,
+                (_, None) if reservation.chore() == Some(Chore::Provision) => continue,
+                (State::Active(_), Some(survey)) => survey.pod(reservation),
+                (State::Preparing(_), None) => watched.as_ref(),
+                _ => None,
+            };
+            let seen = sighting(reservation, earlier, MachineSight::Fine);
+            if suspect_node.is_none() && matches!(seen.pod, PodSight::Ready { .. }) {
+                looked.sightings.insert(reservation.id().clone(), seen);
+            } else {
+                doubtful.push((reservation, suspect_node));
             }
         }
 
@@ -107,15 +108,12 @@ impl Pass<'_> {
         Looked { inventory, ..looked }
     }
 
-    pub(super) async fn read_pod(&self, reservation: &Reservation) -> Result<Option<Pod>> {
-        self.invocation
-            .outside
-            .cluster
-            .get(self.invocation.pods(), &reservation.pod_name())
-            .await?
-            .as_ref()
-            .map(slim)
-            .transpose()
+    async fn get<T: DeserializeOwned>(
+        &self,
+        from: Collection<'_>,
+        name: &str,
+    ) -> Result<Option<T>> {
+        self.invocation.outside.cluster.get(from, name).await?.as_ref().map(slim).transpose()
     }
 
     async fn read(
@@ -127,18 +125,10 @@ impl Pass<'_> {
         let (service, cluster) = (self.invocation, &self.invocation.outside.cluster);
         let pod = match listed {
             Some(listed) => listed.pod(reservation).cloned(),
-            None => self.read_pod(reservation).await?,
+            None => self.get(service.pods(), &reservation.pod_name()).await?,
         };
         let machine = match suspect_node {
-            Some(name) => sight::machine(
-                cluster
-                    .get(Kind::NODE.everywhere(), name)
-                    .await?
-                    .as_ref()
-                    .map(slim::<Node>)
-                    .transpose()?
-                    .as_ref(),
-            ),
+            Some(name) => sight::machine(self.get(Kind::NODE.everywhere(), name).await?.as_ref()),
             None => MachineSight::Fine,
         };
         let mut seen = sighting(reservation, pod.as_ref(), machine);

@@ -12,9 +12,10 @@ use gpuslice_core::plan::Fence;
 use gpuslice_core::reservation::{Ending, Reservation, State};
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::inventory::Inventory;
+use gpuslice_platform::objects::Pod;
 use gpuslice_platform::ports::{Fault, Key, Result, Table};
 use gpuslice_platform::store::Snapshot;
-use gpuslice_platform::store::inbox::{self, Inbox};
+use gpuslice_platform::store::inbox::Inbox;
 use gpuslice_platform::wire::availability;
 
 use super::look::Looked;
@@ -37,6 +38,8 @@ pub struct Pass<'a> {
     pub(super) invocation: &'a Invocation<'a>,
     pool: &'a str,
     pub(super) survey: Option<&'a Inventory>,
+    /// The pod that the last round saw move.
+    pub(super) watched: Option<Pod>,
     pub(super) reports: Vec<(ReservationId, u32, Report)>,
     /// Those whose chore failed, and is left to a later pass.
     pub(super) stalled: BTreeSet<ReservationId>,
@@ -54,6 +57,7 @@ impl<'a> Pass<'a> {
             invocation,
             pool,
             survey,
+            watched: None,
             reports: Vec::new(),
             stalled: BTreeSet::new(),
             planning_put_off: false,
@@ -64,8 +68,7 @@ impl<'a> Pass<'a> {
     pub async fn round(&mut self) -> Result<Next> {
         let service = self.invocation;
         let rules = service.rules();
-        let before = service.store.load(self.pool).await?;
-        let inbox = inbox::read(&*service.outside.tables, self.pool).await?;
+        let (before, inbox) = service.store.load_with_inbox(self.pool).await?;
         let (mut ledger, mut extras) = (before.ledger.clone(), Extras::default());
 
         let postponed = self.take_in(&mut ledger, inbox, &mut extras);
@@ -156,7 +159,7 @@ impl<'a> Pass<'a> {
                 return true;
             }
         }
-        let Some(machine) = service.machine(self.pool) else {
+        let Some(machine) = service.catalog.machine(self.pool) else {
             let ending = Ending::failed(
                 format!("{} is no longer offered. Choose another type.", self.pool),
                 service.now(),
@@ -179,6 +182,7 @@ impl<'a> Pass<'a> {
         });
         let scene = service.scene(machine, &fleet, service.now());
         apply_edits(ledger, postponed, Some(&scene), scene.now, extras);
+        ledger.rank_pods(service.settings.ranks_pods());
         let deferred = disks::schedule(service, ledger, &scene, extras).await;
         if !deferred.is_empty() {
             let free_now = self.free_now(ledger, &scene).await;
@@ -188,8 +192,11 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) async fn inventory(&self) -> Option<Inventory> {
-        let inventory = self.invocation.outside.cluster.inventory().await;
-        inventory.inspect_err(|fault| tracing::warn!(pool = self.pool, %fault, "nothing starts while the cluster is unreadable")).ok()
+        let inventory = self.invocation.outside.cluster.inventory_of(self.pool).await;
+        if let Err(fault) = &inventory {
+            tracing::warn!(pool = self.pool, %fault, "nothing starts while the cluster is unreadable");
+        }
+        inventory.ok()
     }
 
     /// This pool's SKUs by its own plan, largest first, then the others by their last refresh.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::Chore;
 use super::deadlines::is_complete;
 use crate::catalog::{Catalog, DeviceKind, Machine};
 use crate::fleet::Fleet;
@@ -12,6 +13,13 @@ use crate::plan::{
 };
 use crate::reservation::{Ending, Outlook, Reservation, Starting, State};
 use crate::time::{SECOND, Timestamp};
+
+/// The minutes that a waiter is told are right to one part in this many.
+const WAIT_PRECISION: u32 = 50;
+/// How many waiters one plan gives a new place or time, and how many while a box is to be made.
+/// The next plan goes on from there, so a long queue moving up holds up no start.
+const MAX_RETOLD: usize = 2000;
+const MAX_RETOLD_BEFORE_A_START: usize = 100;
 
 /// All that planning needs besides the ledger.
 #[derive(Clone, Copy)]
@@ -69,6 +77,15 @@ impl Ledger {
         self.as_pool(scene, offers)
     }
 
+    /// Sets how the pods of groups that have none yet will be named.
+    pub fn rank_pods(&mut self, is_ranked: bool) {
+        for member in self.reservations.values_mut() {
+            if member.request.group.is_some() && matches!(member.state, State::Queued(_)) {
+                member.ranked_pods = is_ranked;
+            }
+        }
+    }
+
     /// Claims devices for all who can start, and fences the nodes to re-slice. Those who are left
     /// are returned, to be passed to [`Self::inform`].
     pub fn schedule(&mut self, scene: &Scene<'_>) -> Vec<Deferred> {
@@ -108,6 +125,12 @@ impl Ledger {
         now: Timestamp,
     ) {
         let has_gpu = |sku: &str| catalog.sku(sku).is_some_and(|sku| sku.kind != DeviceKind::Slot);
+        let is_starting = |holder: &Reservation| holder.chore() == Some(Chore::Provision);
+        let most_retold = match self.reservations.values().any(is_starting) {
+            true => MAX_RETOLD_BEFORE_A_START,
+            false => MAX_RETOLD,
+        };
+        let mut retold = 0;
         let mut lengths: BTreeMap<String, u32> = BTreeMap::new();
         for Deferred { members, start, reason, promise } in deferred {
             let sku = self.reservations[&members[0]].request.ask.sku.clone();
@@ -135,12 +158,25 @@ impl Ledger {
                 reason,
             };
             for id in members {
-                if let Some(Reservation { state: State::Queued(waiting), .. }) =
+                let Some(Reservation { state: State::Queued(waiting), .. }) =
                     self.reservations.get_mut(&id)
-                {
-                    (waiting.outlook, waiting.promise) = (Some(outlook.clone()), promise.clone());
+                else {
+                    continue;
+                };
+                if let Some(told) = &waiting.outlook {
+                    if waiting.promise == promise && is_still_true(told, &outlook) {
+                        continue;
+                    }
+                    retold += 1;
+                    if retold > most_retold {
+                        continue;
+                    }
                 }
+                (waiting.outlook, waiting.promise) = (Some(outlook.clone()), promise.clone());
             }
+        }
+        if retold > most_retold {
+            self.request_review();
         }
     }
 }
@@ -160,6 +196,13 @@ impl Reservation {
             troubled_since: None,
         });
     }
+}
+
+/// Counting every wait down by the minute would rewrite the whole queue at each sweep.
+fn is_still_true(told: &Outlook, now: &Outlook) -> bool {
+    let is_close = |(told, left): (u32, u32)| told.abs_diff(left) <= left / WAIT_PRECISION;
+    (told.position, told.start, &told.reason) == (now.position, now.start, &now.reason)
+        && told.wait_minutes.zip(now.wait_minutes).is_none_or(is_close)
 }
 
 fn waiter<'a>(unit: &[&'a Reservation], now: Timestamp) -> Waiter<'a> {

@@ -133,3 +133,43 @@ fn warnings_come_at_30_15_and_5_minutes_and_an_extension_takes_them_back() {
 
     assert_eq!(pool.running(&id).warned, None);
 }
+
+#[test]
+fn a_long_wait_is_counted_down_in_steps_and_a_short_one_by_the_minute() {
+    let mut pool = Pool::of(1);
+    pool.run(8, 10);
+    let waiter = pool.ask(8, 1);
+
+    let mut told = Vec::new();
+    for left in (1..600).rev() {
+        pool.wait(MINUTE);
+        told.push(pool.outlook(&waiter).wait_minutes.unwrap());
+        assert!((left..=left + left / 50).contains(told.last().unwrap()), "{left} minutes left");
+    }
+
+    told.dedup();
+    assert_eq!((&told[..3], told.len()), (&[600, 588, 576][..], 155));
+}
+
+#[test]
+fn a_long_queue_moves_up_a_part_at_a_time_while_a_box_starts() {
+    let mut pool = Pool::of(1);
+    let holder = pool.run(8, 1);
+    let waiters: Vec<_> = (0..251).map(|_| pool.ask(8, 1)).collect();
+    pool.edit(&holder, "cancel", Change::Cancel);
+    pool.plan();
+    let moved_up = |pool: &Pool| {
+        let positions = waiters[1..].iter().map(|waiter| pool.outlook(waiter).position);
+        positions.zip(1..).filter(|(told, place)| told == place).count()
+    };
+
+    pool.see(&[&holder], PodSight::Gone);
+
+    assert!(pool.is_preparing(&waiters[0]));
+    for expected in [100, 200] {
+        assert_eq!(moved_up(&pool), expected);
+        assert!(pool.ledger.agenda.review_at.is_some_and(|at| at <= pool.now));
+        pool.plan();
+    }
+    assert_eq!((moved_up(&pool), pool.ledger.agenda.review_at), (250, None));
+}

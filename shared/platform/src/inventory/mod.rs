@@ -117,11 +117,6 @@ impl Inventory {
         self.nodes.iter().filter(|node| label(node, TYPE_LABEL) == Some(&machine.name))
     }
 
-    /// Whether any pod or claim, ours or anyone's, holds a GPU or a slice of this node.
-    pub fn holds_devices(&self, node: &str) -> bool {
-        self.held_nodes().contains(node)
-    }
-
     /// The nodes of which any pod or claim, ours or anyone's, holds a GPU or a slice.
     pub fn held_nodes(&self) -> HashSet<&str> {
         self.held_nodes_by(&dra::Index::new(self))

@@ -1,19 +1,27 @@
 //! A page of a list, or a refusal, in either of the API server's encodings.
 
+use futures::TryStreamExt;
+use futures::stream::LocalBoxStream;
 use prost::Message;
-use prost::bytes::Bytes;
+use prost::bytes::{Buf, Bytes, BytesMut};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::objects::{Condition, Node, Pod, Time};
+use crate::ports::{Fault, Result};
 
 pub const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";
+/// The keys of fields 1 and 2 that have a length. An envelope has its type and its content there,
+/// and a list its metadata and each item.
+const HEAD: u8 = 0x0a;
+const CONTENT: u8 = 0x12;
 
 pub struct Page<T> {
     pub items: Vec<T>,
     /// Asks for the next page. Empty on the last.
     pub next: String,
+    pub version: String,
 }
 
 /// A kind that is numerous enough to be listed as protobuf.
@@ -35,17 +43,11 @@ struct Envelope {
     raw: Option<Bytes>,
 }
 
-#[derive(Message)]
-struct ProtobufList {
-    #[prost(message, required, tag = "1")]
-    metadata: ListMetadata,
-    #[prost(bytes = "bytes", repeated, tag = "2")]
-    items: Vec<Bytes>,
-}
-
 #[derive(Deserialize, Message)]
+#[serde(default, rename_all = "camelCase")]
 struct ListMetadata {
-    #[serde(default)]
+    #[prost(string, tag = "2")]
+    resource_version: String,
     #[prost(string, tag = "3")]
     r#continue: String,
 }
@@ -58,33 +60,100 @@ struct Status {
 
 /// Why the server refused a request, in whichever encoding the request asked for.
 pub fn complaint(body: Bytes) -> Option<String> {
-    let status: Status = unwrap(&body).or_else(|| serde_json::from_slice(&body).ok())?;
-    Some(status.message)
-}
-
-fn unwrap<M: Message + Default>(body: &Bytes) -> Option<M> {
-    let envelope = body.starts_with(MAGIC).then(|| body.slice(MAGIC.len()..))?;
-    M::decode(Envelope::decode(envelope).ok()?.raw?).ok()
+    let from_protobuf =
+        || Status::decode(Envelope::decode(body.strip_prefix(MAGIC)?).ok()?.raw?).ok();
+    Some(from_protobuf().or_else(|| serde_json::from_slice(&body).ok())?.message)
 }
 
 impl<T: DeserializeOwned> Page<T> {
     pub fn from_json(body: &[u8]) -> serde_json::Result<Self> {
-        let list: JsonList<T> = serde_json::from_slice(body)?;
-        Ok(Self { items: list.items.unwrap_or_default(), next: list.metadata.r#continue })
+        let JsonList { metadata, items } = serde_json::from_slice(body)?;
+        let ListMetadata { resource_version: version, r#continue: next } = metadata;
+        Ok(Self { items: items.unwrap_or_default(), next, version })
     }
 }
 
-impl<T: Numerous> Page<T> {
-    /// `None` if it cannot be read, as when a kubelet has cut a message inside a character.
-    pub fn from_protobuf(body: Bytes) -> Option<Self> {
-        let list: ProtobufList = unwrap(&body)?;
-        let read = |item: Bytes| {
-            let mut object = T::decode(&*item).ok()?;
-            object.settle();
-            Some(object)
-        };
-        let items = list.items.into_iter().map(read).collect::<Option<_>>()?;
-        Some(Self { items, next: list.metadata.r#continue })
+#[derive(Debug, thiserror::Error)]
+pub enum Spoiled {
+    #[error(transparent)]
+    Lost(#[from] Fault),
+    /// As when a kubelet has cut a message inside a character.
+    #[error("the page is not well-formed protobuf")]
+    Garbled,
+}
+
+/// Decodes a protobuf page an object at a time, as it arrives, so that it is never held whole.
+pub struct PageReader {
+    body: LocalBoxStream<'static, Result<Bytes>>,
+    buffer: BytesMut,
+    /// How many bytes of the list have yet to leave the buffer.
+    unread: usize,
+}
+
+impl PageReader {
+    /// Reads up to the first object. Also returns what asks for the next page; empty on the last.
+    pub async fn open(
+        body: LocalBoxStream<'static, Result<Bytes>>,
+    ) -> Result<(Self, String), Spoiled> {
+        let mut page = Self { body, buffer: BytesMut::new(), unread: usize::MAX };
+        if page.take(MAGIC.len()).await? != MAGIC {
+            return Err(Spoiled::Garbled);
+        }
+        page.field(HEAD).await?;
+        page.unread = page.length_of(CONTENT).await?;
+        let metadata = ListMetadata::decode(&*page.field(HEAD).await?).or(Err(Spoiled::Garbled))?;
+        Ok((page, metadata.r#continue))
+    }
+
+    pub async fn objects<T: Numerous>(
+        mut self,
+        is_wanted: &dyn Fn(&T) -> bool,
+    ) -> Result<Vec<T>, Spoiled> {
+        let mut objects = Vec::new();
+        while self.unread > 0 {
+            let mut object = T::decode(&*self.field(CONTENT).await?).or(Err(Spoiled::Garbled))?;
+            if is_wanted(&object) {
+                object.settle();
+                objects.push(object);
+            }
+        }
+        // A connection is used again only if its answer was read to the end.
+        while self.body.try_next().await?.is_some() {}
+        Ok(objects)
+    }
+
+    async fn field(&mut self, key: u8) -> Result<BytesMut, Spoiled> {
+        let length = self.length_of(key).await?;
+        self.take(length).await
+    }
+
+    async fn length_of(&mut self, key: u8) -> Result<usize, Spoiled> {
+        if self.take(1).await?.get_u8() != key {
+            return Err(Spoiled::Garbled);
+        }
+        loop {
+            match self.buffer.iter().position(|byte| byte & 0x80 == 0) {
+                Some(last) => {
+                    let varint = self.take(last + 1).await?;
+                    return prost::decode_length_delimiter(varint).or(Err(Spoiled::Garbled));
+                }
+                None => self.read_more().await?,
+            }
+        }
+    }
+
+    async fn take(&mut self, length: usize) -> Result<BytesMut, Spoiled> {
+        self.unread = self.unread.checked_sub(length).ok_or(Spoiled::Garbled)?;
+        while self.buffer.len() < length {
+            self.read_more().await?;
+        }
+        Ok(self.buffer.split_to(length))
+    }
+
+    async fn read_more(&mut self) -> Result<(), Spoiled> {
+        let chunk = self.body.try_next().await?.ok_or(Spoiled::Garbled)?;
+        self.buffer.extend_from_slice(&chunk);
+        Ok(())
     }
 }
 

@@ -1,10 +1,13 @@
-//! The Kubernetes API. Every read is consistent.
+//! The Kubernetes API. Every read is consistent, but for [`Cluster::await_pod`].
+
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::Value;
 
 use super::{Fault, Result};
 use crate::inventory::Inventory;
+use crate::objects::Pod;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kind {
@@ -42,10 +45,25 @@ pub struct Collection<'a> {
     pub namespace: Option<&'a str>,
 }
 
+/// Of a pod, or of there being none.
+pub type PodTest<'a> = &'a dyn Fn(Option<&Pod>) -> bool;
+
 #[async_trait(?Send)]
 pub trait Cluster {
     /// Everything that decides what is free, in a fixed number of paged lists.
     async fn inventory(&self) -> Result<Inventory>;
+    /// The same, but it may leave out other pools' nodes, and the pods on them that are not ours.
+    async fn inventory_of(&self, _pool: &str) -> Result<Inventory> {
+        self.inventory().await
+    }
+    /// Waits until a pod of ours, or its absence, is as awaited, and returns the pod if it came to
+    /// that. It is watched through the server's cache, which may lag: nothing may end on its word.
+    async fn await_pod(
+        &self,
+        name: &str,
+        patience: Duration,
+        is_awaited: PodTest<'_>,
+    ) -> Option<Pod>;
     async fn get(&self, from: Collection<'_>, name: &str) -> Result<Option<Value>>;
     /// The objects that carry this label, whatever its value; all of them for `None`.
     async fn list(&self, from: Collection<'_>, label: Option<&str>) -> Result<Vec<Value>>;

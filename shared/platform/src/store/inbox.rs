@@ -44,7 +44,6 @@ pub fn edit(pool: &str, edit: Edit, sent: Timestamp) -> Write {
     key(scope(pool), name).put(encode(&Letter::Edit(edit)))
 }
 
-/// Read this after the pool's version: whatever another pass takes meanwhile then fails our commit.
 pub async fn read(tables: &dyn Tables, pool: &str) -> Result<Inbox> {
     let mut inbox = Inbox::default();
     for item in tables.query(Table::Ledger, &scope(pool), "").await? {

@@ -9,11 +9,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use futures::future::try_join_all;
+use futures::try_join;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::ledger::{Agenda, Ledger, NodeRecord};
 use gpuslice_core::reservation::Reservation;
 use serde::{Deserialize, Serialize};
 
+use super::inbox::{self, Inbox};
 use super::{decode, encode, key, number_of, text_of};
 use crate::item;
 use crate::ports::{Condition, Item, Key, MAX_WRITES, Result, Table, Tables, Write};
@@ -96,6 +98,19 @@ impl Store {
 
     pub async fn load(&self, pool: &str) -> Result<Rc<Snapshot>> {
         self.load_from(pool, self.tables.get(key(HEADS, pool)).await?).await
+    }
+
+    /// The inbox must be read after the pool has come to its version, so that whatever another pass
+    /// takes meanwhile fails our commit. If that is the version that we knew, they are read at once.
+    pub async fn load_with_inbox(&self, pool: &str) -> Result<(Rc<Snapshot>, Inbox)> {
+        let read_inbox = || inbox::read(&*self.tables, pool);
+        let known = self.known.borrow().get(pool).map(|known| known.version);
+        let early = async { if known.is_some() { read_inbox().await.map(Some) } else { Ok(None) } };
+        let (snapshot, early) = try_join!(self.load(pool), early)?;
+        match early.filter(|_| known == Some(snapshot.version)) {
+            Some(inbox) => Ok((snapshot, inbox)),
+            None => Ok((snapshot, read_inbox().await?)),
+        }
     }
 
     /// Every pool that has ever had a commit.

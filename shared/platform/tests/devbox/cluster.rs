@@ -3,10 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Poll;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuslice_platform::inventory::Inventory;
-use gpuslice_platform::ports::{Cluster, Collection, Fault, Result};
+use gpuslice_platform::objects::Pod;
+use gpuslice_platform::ports::{Cluster, Collection, Fault, PodTest, Result};
 use serde_json::Value;
 
 #[derive(Default)]
@@ -117,6 +119,10 @@ impl Cluster for Namespace {
 
     async fn inventory(&self) -> Result<Inventory> {
         unreachable!("making a box reads no inventory")
+    }
+
+    async fn await_pod(&self, _: &str, _: Duration, _: PodTest<'_>) -> Option<Pod> {
+        unreachable!("making a box waits for nothing")
     }
 
     async fn list(&self, _: Collection<'_>, _: Option<&str>) -> Result<Vec<Value>> {

@@ -74,7 +74,8 @@ impl Case {
             let mut request = case.reservation.request.clone();
             request.id = case.peers[rank as usize].clone();
             request.group = Some(Membership { id: "cccccccc-1".parse().unwrap(), rank });
-            case.reservation = Reservation { attempt: 1, ..Reservation::queued(request) };
+            case.reservation =
+                Reservation { attempt: 1, ranked_pods: true, ..Reservation::queued(request) };
         })
     }
 

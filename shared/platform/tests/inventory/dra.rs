@@ -110,7 +110,7 @@ fn claim_on_the_parent_takes_its_slices() {
     let cluster = listing(both_advertised()).claim(claim(&["gpu-0"]));
 
     assert_eq!(free(&cluster, BALANCED), [0, 1, 1, 2]);
-    assert!(cluster.inventory.holds_devices("node"));
+    assert!(cluster.inventory.held_nodes().contains("node"));
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn admin_access_and_other_drivers_hold_nothing() {
         claim["status"]["allocation"]["devices"]["results"][0][field] = value;
         let cluster = listing(vec![gpu(0)]).claim(claim);
         assert_eq!(free(&cluster, ["whole GPU"]), [1]);
-        assert!(!cluster.inventory.holds_devices("node"));
+        assert!(!cluster.inventory.held_nodes().contains("node"));
     }
 }
 

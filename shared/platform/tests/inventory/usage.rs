@@ -38,9 +38,9 @@ fn only_a_finished_or_unbound_pod_holds_nothing() {
     ] {
         let cluster = h100().pod(with(pod(&[(GPU, "1")]), field, json!(value)));
         assert_eq!(held(&cluster).0, u32::from(holds), "{field}={value}");
-        assert_eq!(cluster.inventory.holds_devices("node"), holds);
+        assert_eq!(cluster.inventory.held_nodes().contains("node"), holds);
     }
-    assert!(!h100().pod(pod(&[(GPU, "0"), ("cpu", "1")])).inventory.holds_devices("node"));
+    assert!(!h100().pod(pod(&[(GPU, "0"), ("cpu", "1")])).inventory.held_nodes().contains("node"));
 }
 
 #[test]

@@ -2,15 +2,28 @@
 
 use std::fmt::Debug;
 
-use gpuslice_platform::kubernetes::pages::{Numerous, Page, complaint};
+use futures::{FutureExt, StreamExt, stream};
+use gpuslice_platform::kubernetes::pages::{Numerous, Page, PageReader, complaint};
 use gpuslice_platform::objects::{Node, Pod};
 
 const PODS: &[u8] = include_bytes!("pods.pb");
 
-fn read_both<T: Numerous + PartialEq + Debug>(json: &[u8], protobuf: &'static [u8]) -> Page<T> {
-    let (expected, page) =
-        (Page::<T>::from_json(json).unwrap(), Page::<T>::from_protobuf(protobuf.into()).unwrap());
-    assert_eq!((&page.items, &page.next), (&expected.items, &expected.next));
+/// The objects and the next page's token, from a body that arrives in chunks of this size.
+fn from_protobuf<T: Numerous>(body: &[u8], chunk: usize) -> Option<(Vec<T>, String)> {
+    let chunks: Vec<_> = body.chunks(chunk).map(|chunk| Ok(chunk.to_vec().into())).collect();
+    let read = async {
+        let (page, next) = PageReader::open(stream::iter(chunks).boxed_local()).await.ok()?;
+        Some((page.objects(&|_| true).await.ok()?, next))
+    };
+    read.now_or_never().unwrap()
+}
+
+fn read_both<T: Numerous + PartialEq + Debug>(json: &[u8], protobuf: &[u8]) -> Page<T> {
+    let page = Page::<T>::from_json(json).unwrap();
+    for chunk in [1, 2, 7, 100, protobuf.len()] {
+        let (items, next) = from_protobuf::<T>(protobuf, chunk).unwrap();
+        assert_eq!((&items, &next), (&page.items, &page.next));
+    }
     page
 }
 
@@ -38,7 +51,17 @@ fn a_damaged_page_is_not_taken_for_a_shorter_list() {
     not_utf8[message] = 0xc3;
 
     for body in [not_utf8, PODS[..PODS.len() / 2].to_vec(), PODS[..4].to_vec(), b"{}".to_vec()] {
-        assert!(Page::<Pod>::from_protobuf(body.into()).is_none());
+        assert!(from_protobuf::<Pod>(&body, 100).is_none());
+    }
+}
+
+#[test]
+fn a_page_that_is_cut_anywhere_gives_all_of_its_objects_or_none() {
+    let whole = from_protobuf::<Pod>(PODS, 100);
+
+    for length in 0..PODS.len() {
+        let cut = from_protobuf(&PODS[..length], 100);
+        assert!(cut.is_none() || cut == whole, "cut at {length}");
     }
 }
 

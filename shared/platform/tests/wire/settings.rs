@@ -58,3 +58,16 @@ fn a_file_over_the_limit_is_refused_in_any_encoding_and_never_cut_short() {
         assert!(format!("{error:#}").contains("over the limit of 1 MiB"), "{error:#}");
     }
 }
+
+#[test]
+fn pods_are_ranked_on_eks_unless_the_operator_says_otherwise() {
+    let ranks = |variables: &[(&str, &str)]| {
+        let named =
+            variables.iter().map(|(name, value)| (format!("GPUSLICE_{name}"), value.to_string()));
+        Settings::from_variables(named).unwrap().ranks_pods()
+    };
+
+    assert!(ranks(&[("EKS_CLUSTER", "gpus")]));
+    assert!(!ranks(&[("EKS_CLUSTER", "gpus"), ("RANKED_PODS", "false")]));
+    assert!(!ranks(&[]));
+}
