@@ -187,6 +187,40 @@ def test_a_lost_node_fails_its_reservations_and_leaves_nothing(service, how):
     assert service.refresh()["h100"]["available_gpus"] == 0
 
 
+def as_made_again(pod):
+    """What an invocation that had stalled would create, long after the first pod."""
+    return pod | {
+        "metadata": {key: pod["metadata"][key] for key in ("name", "namespace", "labels")}
+    }
+
+
+def test_a_pod_that_is_made_again_is_not_given_the_first_ones_ports(service):
+    service.start(fleet.node("a", "h100"))
+    reservation = service.reserve()
+    service.sandbox.stop_functions()
+    pod = service.pod(reservation)
+
+    service.kube.delete("Pod", namespace="gpu-dev", at_once=True)
+    service.kube.create(as_made_again(pod))
+
+    assert "deleted" in service.wait_status(reservation, "failed", sweeping=True)["failure_reason"]
+    service.wait_until_nothing_is_left(sweeping=True)
+
+
+def test_a_pod_that_is_made_after_the_end_is_removed_even_from_a_lost_node(service):
+    service.start(fleet.node("a", "h100"), settings={"GPUSLICE_NODE_LOSS_SECONDS": "1"})
+    reservation = service.reserve()
+    pod = service.pod(reservation)
+    service.cancel(reservation)
+    service.wait_until_nothing_is_left()
+
+    service.steer("a", "kubelet", "lost")
+    service.kube.create(as_made_again(pod))
+
+    assert service.pod(reservation)
+    service.wait("the pod to go", lambda: not service.pod(reservation), sweeping=True)
+
+
 def test_each_change_of_status_is_an_event(service):
     events = service.listen("Reservation State Changed")
     service.start(fleet.node("a", "h100"))

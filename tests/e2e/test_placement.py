@@ -4,6 +4,7 @@ import random
 
 from e2e import messages
 from sandbox import fleet
+from sandbox.workers import Pool
 
 EFA = "vpc.amazonaws.com/efa"
 
@@ -98,3 +99,18 @@ def test_a_request_whose_pod_the_scheduler_refuses_goes_to_another_node(service)
 
     assert service.pod(reservation)["spec"]["nodeName"] == "b"
     assert len(service.pods_ever_created()) >= 2
+
+
+def test_a_warm_processor_sees_what_changed_just_before_a_request(service):
+    service.start(fleet.node("a", "h100"), fleet.node("b", "h100"))
+    with Pool(service.sandbox.function("reservation-processor")) as warm:
+        warm.invoke(messages.sqs_event(first := messages.reserve("h100", 1)))
+        used = service.wait_status(first["reservation_id"], "active")["node_name"]
+        [other] = {"a", "b"} - {used}
+
+        service.kube.patch("Node", used, {"spec": {"unschedulable": True}})
+        service.kube.create(fleet.pod("training", other, {"nvidia.com/gpu": 8}))
+        warm.invoke(messages.sqs_event(second := messages.reserve("h100", 1)))
+
+    assert service.row(second["reservation_id"])["status"] == "queued"
+    assert len(service.pods()) == 1

@@ -68,14 +68,6 @@ fn invariants_hold_when_a_plan_commits_in_parts() {
     assert!(crowds.filter(|summary| summary.counts.contains_key("full transaction")).count() > 0);
 }
 
-/// A stranded orphan, and a pod that was made again after its first one's ports were read.
-#[test]
-fn invariants_hold_for_seeds_that_reach_rare_races() {
-    for seed in [6622, 44191] {
-        assert_eq!(run(seed, Mode::default()).err(), None);
-    }
-}
-
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..10 {

@@ -9,6 +9,9 @@ use futures::stream::LocalBoxStream;
 use futures::{StreamExt, TryStreamExt};
 use http::{Method, Request, StatusCode};
 use http_body_util::BodyExt;
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
 use kube::{Client, Config};
 use prost::bytes::Bytes;
 use reqwest::Url;
@@ -18,6 +21,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
+use tower::{BoxError, ServiceBuilder};
 
 use super::pages::complaint;
 use crate::aws::Aws;
@@ -52,15 +56,13 @@ impl Connection {
         if let Some((client, _)) = kept.as_ref().filter(|(_, made)| now < *made + CONNECTION_LIFE) {
             return Ok(client.clone());
         }
-        let mut config = match &self.settings.eks_cluster {
+        let config = match &self.settings.eks_cluster {
             Some(cluster) => self.eks_config(cluster, now).await?,
             None => Config::from_kubeconfig(&Default::default())
                 .await
                 .context("set GPUSLICE_EKS_CLUSTER or KUBECONFIG")?,
         };
-        // Its retries outlast an invocation; the next pass is our retry.
-        config.default_retry = false;
-        Ok(kept.insert((Client::try_from(config)?, now)).0.clone())
+        Ok(kept.insert((client_for(config)?, now)).0.clone())
     }
 
     async fn eks_config(&self, cluster: &str, now: SystemTime) -> anyhow::Result<Config> {
@@ -123,6 +125,24 @@ impl Connection {
     ) -> Result<T> {
         serde_json::from_slice(&self.bytes(method, path, body).await?).map_err(unreadable)
     }
+}
+
+/// kube's own client leaves Nagle's algorithm on, which holds back the first request of each
+/// connection for 40 ms. It also retries for longer than an invocation; the next pass is our retry.
+fn client_for(config: Config) -> kube::Result<Client> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let http = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(config.rustls_https_connector_with_connector(tcp)?);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.default_namespace))
 }
 
 async fn whole(mut body: Body) -> Result<Vec<u8>> {

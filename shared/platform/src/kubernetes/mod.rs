@@ -71,24 +71,30 @@ impl Kubernetes {
             let query = [("fieldSelector", &*by_name), ("resourceVersion", version)];
             path(pods, &[], &[query[0], query[1], ("watch", watch)])
         };
-        let cached = self.connection.bytes(Method::GET, &from("0", ""), None).await?;
-        let mut cached = Page::from_json(&cached).map_err(unreadable)?;
-        let mut pod = cached.items.pop();
-        if is_awaited(pod.as_ref()) {
-            return Ok(pod);
+        // A watch from "0" begins with the pod as it is, but says nothing if there is none.
+        let mut version = String::from("0");
+        if is_awaited(None) {
+            let listed = self.connection.bytes(Method::GET, &from(&version, ""), None).await?;
+            let mut listed = Page::from_json(&listed).map_err(unreadable)?;
+            if is_awaited(listed.items.first()) {
+                return Ok(listed.items.pop());
+            }
+            version = listed.version;
         }
-        let watch = Request::get(from(&cached.version, "1")).body(Vec::new());
+        let watch = Request::get(from(&version, "1")).body(Vec::new());
         let client = self.connection.client().await.map_err(unreachable)?;
         let events = client.request_events(watch.map_err(unreachable)?).await;
         let mut events = pin!(events.map_err(unreachable)?);
-        while !is_awaited(pod.as_ref()) {
-            pod = match events.try_next().await.map_err(unreachable)? {
+        loop {
+            let pod = match events.try_next().await.map_err(unreachable)? {
                 Some(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) => Some(pod),
                 Some(WatchEvent::Deleted(_)) => None,
                 _ => return Err(Fault::Passing(format!("the watch of {name} ended"))),
             };
+            if is_awaited(pod.as_ref()) {
+                return Ok(pod);
+            }
         }
-        Ok(pod)
     }
 }
 
