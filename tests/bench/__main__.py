@@ -35,7 +35,7 @@ TABLES: dict[str, Sizes] = {
         paths.operations: (30, 1000),
         paths.upkeep: (30, 1000),
         paths.disks: (30,),
-        paths.dra_fleet: (30,),
+        paths.dra_fleet: (30, 250),
         paths.history: (30,),
     },
     "Commands": {commands.commands: (30, 1000), commands.up: (30,)},

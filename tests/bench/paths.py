@@ -11,8 +11,8 @@ from e2e import dra, messages
 from sandbox import Json, aws
 from sandbox.stock_client import LATEST
 
-from .report import Row, timed
-from .rig import EXPIRY, RECONCILER, UPDATER, Rig, Sample, Side, median
+from .report import Row, megabytes, timed
+from .rig import EXPIRY, PROCESSOR, RECONCILER, UPDATER, Rig, Sample, Side, median
 
 LIVE, ENDED = 10_000, 100_000
 
@@ -100,8 +100,10 @@ def dra_fleet(rig: Rig) -> Iterator[Row]:
     with rig.ours() as side:
         refresh = side.warm(partial(side.tick, UPDATER))
         start = side.warm(lambda: side.reserve(side.request("h100-mig-1g")))
+        peak = max(side.pools[function].peak_bytes() for function in (UPDATER, PROCESSOR))
     yield timed(f"Availability refresh, {suffix}", nodes, refresh)
     yield timed(f"A slice, to `active`, {suffix}", nodes, start)
+    yield Row(f"Peak memory, {suffix}", nodes, megabytes(peak))
 
 
 def upkeep(rig: Rig) -> Iterator[Row]:

@@ -67,7 +67,7 @@ class Rig:
         """Cold functions. `refreshes` lets their events run the availability-updater."""
         batch_size = aws.TRIGGERS["queues"]["reservation-queue"]["batch_size"]
         with (
-            Side(self, self.function, batch_size, runs=9) as side,
+            Side(self, self.function, batch_size, runs=15) as side,
             Wiring(self.sandbox.aws, side.pools).connected(refreshes=refreshes),
         ):
             yield side
@@ -77,7 +77,7 @@ class Rig:
     def theirs(self) -> Iterator["Side"]:
         baseline = self.baseline
         assert baseline
-        runs = 3 if self.cluster.size < 100 else 1
+        runs = 7 if self.cluster.size < 100 else 3
         with _BaselineSide(
             self, lambda name: baseline.function(name, self.endpoints), 1, runs
         ) as side:

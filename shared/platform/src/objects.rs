@@ -30,7 +30,7 @@ pub fn slim<T: DeserializeOwned>(object: &Value) -> Result<T> {
 }
 
 /// As Kubernetes writes it, such as `500m` or `2Gi`.
-#[derive(Clone, PartialEq, Deserialize, Message)]
+#[derive(Clone, PartialEq, Eq, Hash, Deserialize, Message)]
 #[serde(from = "String")]
 pub struct Quantity {
     #[prost(string, tag = "1")]

@@ -106,12 +106,9 @@ impl<'a> Pass<'a> {
         let ledger = &snapshot.ledger;
         let hand_over = hand_over(service, &before.ledger, &snapshot);
         let wake_disks = disks::wake_returned(service, &before, ledger);
-        let (_, _, _, has_news) = futures::join!(
-            service.announce(events),
-            hand_over,
-            wake_disks,
-            self.do_chores(ledger, &looked)
-        );
+        let chores = self.do_chores(ledger, &looked);
+        let (has_news, ..) =
+            futures::join!(chores, service.announce(events), hand_over, wake_disks);
         let now = service.now();
         let next_look = ledger.next_look(&rules, now);
         let is_review_due = ledger.agenda.review_at.is_some_and(|at| at <= now)

@@ -41,7 +41,7 @@ pub async fn grow(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result<
     let Some(machine) = invocation.catalog.machine(pool) else { return Ok(()) };
     let groups = invocation.outside.groups.list().await?;
     if opted_in(invocation, machine, &groups).next().is_some() {
-        let inventory = invocation.outside.cluster.inventory().await?;
+        let inventory = invocation.outside.cluster.inventory_of(pool).await?;
         supply(invocation, machine, &groups, &inventory).await?;
         invocation.wake_by(Subject::Pool(pool.into()).after(hops), invocation.now()).await?;
     }

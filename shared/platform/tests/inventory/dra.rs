@@ -180,7 +180,8 @@ fn partitionable_capacity_comes_from_placements_not_from_the_list() {
 #[test]
 fn partition_whose_counters_are_missing_is_not_offered() {
     let mut cluster = partitionable();
-    cluster.inventory.slices[1].spec.shared_counters[0].counters.remove("memory-slice-7");
+    let counters = &mut cluster.inventory.slices[1].spec.shared_counters[0].counters;
+    std::sync::Arc::make_mut(&mut counters.0).remove("memory-slice-7");
 
     assert_eq!(free(&cluster, ["whole GPU", "3g.40gb", "1g.10gb"]), [0, 1, 7]);
 }

@@ -292,16 +292,16 @@ impl ListedDevice {
     fn is_backed_by(&self, counter_sets: &HashMap<&str, &Amounts>) -> bool {
         self.consumes_counters.iter().all(|wanted| {
             let Some(set) = counter_sets.get(&*wanted.name) else { return false };
-            wanted.counters.iter().all(|(name, amount)| {
-                set.get(name).is_some_and(|has| value_of(&has.value) >= value_of(&amount.value))
+            wanted.counters.0.iter().all(|(name, amount)| {
+                set.0.get(name).is_some_and(|has| value_of(&has.value) >= value_of(&amount.value))
             })
         })
     }
 
     /// Zero if the driver does not say.
     fn footprint(&self, profile: Option<&Profile>) -> Footprint {
-        let consumed = self.consumes_counters.iter().flat_map(|set| &set.counters);
-        let slices = consumed.chain(&self.capacity).filter_map(|(name, amount)| {
+        let consumed = self.consumes_counters.iter().flat_map(|set| &*set.counters.0);
+        let slices = consumed.chain(&*self.capacity.0).filter_map(|(name, amount)| {
             let index = name.strip_prefix("memory-slice-").or(name.strip_prefix("memorySlice"))?;
             index.parse().ok().filter(|_| value_of(&amount.value) > 0.0)
         });

@@ -1,6 +1,8 @@
 //! The few fields of ResourceSlices and ResourceClaims that gpuslice reads.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -62,9 +64,29 @@ pub struct Attribute {
     pub string: Option<String>,
 }
 
-pub type Amounts = BTreeMap<String, Amount>;
+/// Every card of a model lists the same few of these. A copy for each device would be most of a
+/// large fleet's memory, so equal ones are shared.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(from = "BTreeMap<String, Amount>")]
+pub struct Amounts(pub Arc<BTreeMap<String, Amount>>);
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+impl From<BTreeMap<String, Amount>> for Amounts {
+    fn from(amounts: BTreeMap<String, Amount>) -> Self {
+        const MAX_SHARED: usize = 4096;
+        thread_local!(static SHARED: RefCell<HashSet<Amounts>> = RefCell::default());
+        let amounts = Self(amounts.into());
+        SHARED.with_borrow_mut(|shared| {
+            shared.get(&amounts).cloned().unwrap_or_else(|| {
+                if shared.len() < MAX_SHARED {
+                    shared.insert(amounts.clone());
+                }
+                amounts
+            })
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
 pub struct Amount {
     pub value: Quantity,
