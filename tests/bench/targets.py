@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 import statistics
 import subprocess
 import threading
@@ -20,6 +21,7 @@ from .rig import PROCESSOR, START_DELAY_SECONDS, UPDATER, Rig, Sample, Side, med
 # The baseline starts waiters from a timer that fires once a minute.
 BASELINE_HANDOVER_SECONDS = 30
 BASELINE_BURST = 20
+COLD_RUNS = 31
 
 
 def cold_start(rig: Rig) -> Iterator[Row]:
@@ -73,12 +75,17 @@ def cold_refresh(rig: Rig) -> Iterator[Row]:
         with ThreadPoolExecutor() as executor:
             list(executor.map(download, ("Node", "Pod")))
 
+    # In a fixed order, one of the two would meet the API server's garbage collections each time.
+    turns = [True, False] * COLD_RUNS
+    random.Random(1).shuffle(turns)
     refreshes, downloads = [], []
     with rig.ours() as side:
-        for _ in range(side.runs):
-            with side.pools[UPDATER]:  # leaving it ends the process
-                refreshes.append(side.sample(lambda: side.tick(UPDATER)))
-            downloads.append(side.sample(download_both))
+        for is_refresh in turns:
+            if is_refresh:
+                with side.pools[UPDATER]:  # leaving it ends the process
+                    refreshes.append(side.sample(lambda: side.tick(UPDATER)))
+            else:
+                downloads.append(side.sample(download_both))
     ours, floor, nodes = median(refreshes), median(downloads).seconds, rig.cluster.size
     ratio = ours.seconds / floor
     yield Row(

@@ -17,6 +17,8 @@ use crate::ports::{Fault, Result};
 pub const RESERVATION_LABEL: &str = "gpuslice/reservation";
 /// On its pod: which of the reservation's attempts made it.
 pub const ATTEMPT_LABEL: &str = "gpuslice/attempt";
+/// On a pod that a kubelet runs by itself.
+pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 /// The container that users log in to.
 pub const BOX_CONTAINER: &str = "gpu-dev";
 

@@ -27,7 +27,7 @@ pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 pub struct Inventory {
     /// Those with [`TYPE_LABEL`].
     pub nodes: Vec<Node>,
-    /// Of all namespaces, in any phase.
+    /// In any phase. Those of other namespaces than ours may lack labels and conditions.
     pub pods: Vec<Pod>,
     /// Empty if the cluster has no DRA.
     pub slices: Vec<dra::ResourceSlice>,

@@ -7,14 +7,13 @@ use gpuslice_core::fleet::Compute;
 use gpuslice_core::id::ReservationId;
 
 use super::{Viewpoint, dra};
-use crate::objects::{Container, Metadata, Node, Pod, Quantity, Resources};
+use crate::objects::{Container, MIRROR_ANNOTATION, Metadata, Node, Pod, Quantity, Resources};
 
 const CPU: &str = "cpu";
 const MEMORY: &str = "memory";
 const PODS: &str = "pods";
 const EFA: &str = "vpc.amazonaws.com/efa";
 const HUGE_PAGES: &str = "hugepages-2Mi";
-const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 const KUBELET_DEFAULT_PODS: f64 = 110.0;
 const MIB: f64 = (1 << 20) as f64;
 

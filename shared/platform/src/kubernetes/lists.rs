@@ -5,7 +5,7 @@ use http::Method;
 use serde::de::DeserializeOwned;
 
 use super::connection::{Connection, path, unreadable};
-use super::pages::{Numerous, PROTOBUF, Page, PageReader, Spoiled};
+use super::pages::{Decoder, PROTOBUF, Page, PageReader, Spoiled};
 use crate::ports::{Collection, Result};
 
 /// About 12 MB of pods, which bounds what the server holds for one request.
@@ -33,29 +33,24 @@ impl List<'_> {
         }
     }
 
-    /// Drops each object that is not wanted as soon as it is read.
-    pub async fn protobuf<T: Numerous>(self, is_wanted: impl Fn(&T) -> bool) -> Result<Vec<T>> {
-        match self.pages_from("", &is_wanted).await {
+    pub async fn protobuf<T: DeserializeOwned>(self, decode: Decoder<'_, T>) -> Result<Vec<T>> {
+        match self.pages_from("", decode).await {
             Ok(objects) => Ok(objects),
             Err(Spoiled::Lost(fault)) => Err(fault),
             // The server mends text that is not UTF-8 only when it writes JSON.
-            Err(Spoiled::Garbled) => Ok(self.json().await?.into_iter().filter(is_wanted).collect()),
+            Err(Spoiled::Garbled) => self.json().await,
         }
     }
 
     /// A page begins with the token of the next, which the server fetches while it sends this one.
-    async fn pages_from<T: Numerous>(
-        self,
-        token: &str,
-        is_wanted: &dyn Fn(&T) -> bool,
-    ) -> Result<Vec<T>, Spoiled> {
+    async fn pages_from<T>(self, token: &str, decode: Decoder<'_, T>) -> Result<Vec<T>, Spoiled> {
         let body = self.connection.send(Method::GET, &self.page(token), None, PROTOBUF).await?;
         let (page, next) = PageReader::open(body).await?;
         if next.is_empty() {
-            return page.objects(is_wanted).await;
+            return page.objects(decode).await;
         }
-        let later = Box::pin(self.pages_from(&next, is_wanted));
-        let (mut later, mut objects) = try_join!(later, page.objects(is_wanted))?;
+        let later = Box::pin(self.pages_from(&next, decode));
+        let (mut later, mut objects) = try_join!(later, page.objects(decode))?;
         objects.append(&mut later);
         Ok(objects)
     }

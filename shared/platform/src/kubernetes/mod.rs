@@ -1,6 +1,7 @@
 //! [`Cluster`] on the Kubernetes API.
 
 mod connection;
+pub mod decode;
 mod lists;
 pub mod pages;
 
@@ -55,9 +56,11 @@ impl Kubernetes {
         note_nodes: &dyn Fn(&[Node]),
         is_wanted: &dyn Fn(&Pod) -> bool,
     ) -> Result<Inventory> {
-        let nodes = self.all(Kind::NODE, node_labels).protobuf(|_| true);
+        let nodes =
+            self.all(Kind::NODE, node_labels).protobuf(&|bytes| decode::node(bytes).map(Some));
+        let pod = |bytes: &[u8]| Ok(Some(decode::pod(bytes, &self.namespace)?).filter(is_wanted));
         let (pods, nodes, slices, claims) = try_join!(
-            self.all(Kind::POD, "").protobuf(is_wanted),
+            self.all(Kind::POD, "").protobuf(&pod),
             nodes.inspect_ok(|nodes| note_nodes(nodes)),
             self.all_if_served(Kind::RESOURCE_SLICE),
             self.all_if_served(Kind::RESOURCE_CLAIM),

@@ -2,12 +2,11 @@
 
 use futures::TryStreamExt;
 use futures::stream::LocalBoxStream;
-use prost::Message;
 use prost::bytes::{Buf, Bytes, BytesMut};
+use prost::{DecodeError, Message};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::objects::{Condition, Node, Pod, Time};
 use crate::ports::{Fault, Result};
 
 pub const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
@@ -24,11 +23,8 @@ pub struct Page<T> {
     pub version: String,
 }
 
-/// A kind that is numerous enough to be listed as protobuf.
-pub trait Numerous: Message + Default + DeserializeOwned {
-    /// Makes the object the same from either encoding, and no larger than it need be.
-    fn settle(&mut self);
-}
+/// Reads one object of a list; `None` if it is not wanted.
+pub type Decoder<'a, T> = &'a dyn Fn(&[u8]) -> Result<Option<T>, DecodeError>;
 
 #[derive(Deserialize)]
 struct JsonList<T> {
@@ -105,17 +101,10 @@ impl PageReader {
         Ok((page, metadata.r#continue))
     }
 
-    pub async fn objects<T: Numerous>(
-        mut self,
-        is_wanted: &dyn Fn(&T) -> bool,
-    ) -> Result<Vec<T>, Spoiled> {
+    pub async fn objects<T>(mut self, decode: Decoder<'_, T>) -> Result<Vec<T>, Spoiled> {
         let mut objects = Vec::new();
         while self.unread > 0 {
-            let mut object = T::decode(&*self.field(CONTENT).await?).or(Err(Spoiled::Garbled))?;
-            if is_wanted(&object) {
-                object.settle();
-                objects.push(object);
-            }
+            objects.extend(decode(&self.field(CONTENT).await?).or(Err(Spoiled::Garbled))?);
         }
         // A connection is used again only if its answer was read to the end.
         while self.body.try_next().await?.is_some() {}
@@ -155,37 +144,4 @@ impl PageReader {
         self.buffer.extend_from_slice(&chunk);
         Ok(())
     }
-}
-
-impl Numerous for Node {
-    fn settle(&mut self) {
-        settle_conditions(&mut self.status.conditions);
-    }
-}
-
-impl Numerous for Pod {
-    fn settle(&mut self) {
-        let (spec, status) = (&mut self.spec, &mut self.status);
-        settle_conditions(&mut status.conditions);
-        for statuses in [&mut status.container_statuses, &mut status.init_container_statuses] {
-            statuses.shrink_to_fit();
-            let states = statuses.iter_mut().flat_map(|of| [&mut of.state, &mut of.last_state]);
-            for exit in states.filter_map(|state| state.terminated.as_mut()) {
-                settle_time(&mut exit.finished_at);
-            }
-        }
-        spec.containers.shrink_to_fit();
-        spec.init_containers.shrink_to_fit();
-        self.metadata.owner_references.shrink_to_fit();
-    }
-}
-
-fn settle_conditions(conditions: &mut Vec<Condition>) {
-    conditions.shrink_to_fit();
-    conditions.iter_mut().for_each(|condition| settle_time(&mut condition.last_transition_time));
-}
-
-/// Protobuf writes a time that was never set as zero.
-fn settle_time(time: &mut Option<Time>) {
-    time.take_if(|time| time.seconds == 0);
 }

@@ -3,17 +3,35 @@
 use std::fmt::Debug;
 
 use futures::{FutureExt, StreamExt, stream};
-use gpuslice_platform::kubernetes::pages::{Numerous, Page, PageReader, complaint};
-use gpuslice_platform::objects::{Node, Pod};
+use gpuslice_platform::kubernetes::decode;
+use gpuslice_platform::kubernetes::pages::{Page, PageReader, complaint};
+use gpuslice_platform::objects::{MIRROR_ANNOTATION, Node, Pod};
+use prost::Message;
 
 const PODS: &[u8] = include_bytes!("pods.pb");
+
+trait Numerous: serde::de::DeserializeOwned {
+    fn read(bytes: &[u8]) -> Result<Option<Self>, prost::DecodeError>;
+}
+
+impl Numerous for Node {
+    fn read(bytes: &[u8]) -> Result<Option<Self>, prost::DecodeError> {
+        decode::node(bytes).map(Some)
+    }
+}
+
+impl Numerous for Pod {
+    fn read(bytes: &[u8]) -> Result<Option<Self>, prost::DecodeError> {
+        decode::pod(bytes, "gpu-operator").map(Some)
+    }
+}
 
 /// The objects and the next page's token, from a body that arrives in chunks of this size.
 fn from_protobuf<T: Numerous>(body: &[u8], chunk: usize) -> Option<(Vec<T>, String)> {
     let chunks: Vec<_> = body.chunks(chunk).map(|chunk| Ok(chunk.to_vec().into())).collect();
     let read = async {
         let (page, next) = PageReader::open(stream::iter(chunks).boxed_local()).await.ok()?;
-        Some((page.objects(&|_| true).await.ok()?, next))
+        Some((page.objects(&T::read).await.ok()?, next))
     };
     read.now_or_never().unwrap()
 }
@@ -42,6 +60,24 @@ fn a_pod_is_the_same_in_either_encoding() {
 
     assert_eq!(page.items[0].spec.containers[0].resources.requests["nvidia.com/gpu"].text, "1");
     assert_ne!(page.next, "");
+}
+
+#[test]
+fn a_pod_of_another_namespace_keeps_what_it_takes_of_its_node() {
+    let whole = Page::<Pod>::from_json(include_bytes!("pods.json")).unwrap().items.remove(0);
+    let mut mirror = whole.clone();
+    mirror.metadata.annotations.insert(MIRROR_ANNOTATION.into(), "hash".into());
+
+    let pod = decode::pod(&mirror.encode_to_vec(), "elsewhere").unwrap();
+
+    assert_eq!((&pod.spec, &pod.status.phase), (&whole.spec, &whole.status.phase));
+    assert_eq!(
+        (&pod.metadata.name, &pod.metadata.uid),
+        (&whole.metadata.name, &whole.metadata.uid)
+    );
+    assert_eq!(pod.metadata.owner_references, whole.metadata.owner_references);
+    assert_eq!(Vec::from_iter(pod.metadata.annotations.keys()), [MIRROR_ANNOTATION]);
+    assert_eq!(pod.status.container_statuses, []);
 }
 
 #[test]
