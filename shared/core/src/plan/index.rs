@@ -18,6 +18,8 @@ use crate::time::Timestamp;
 
 /// Entries that meet lie side by side, so a wide tournament waits for memory less than a deep one.
 const WIDTH: usize = 8;
+/// The entries of the top two rounds stay empty: their fronts would be long, and always changing.
+const UNPLAYED: usize = 1 + WIDTH;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Opening {
@@ -47,7 +49,7 @@ impl Index {
         sites: &[Site<'_>],
         setting: &Setting<'_>,
     ) -> BTreeMap<Shape<'a>, Self> {
-        let first_site = sites.len().div_ceil(WIDTH - 1);
+        let first_site = sites.len().div_ceil(WIDTH - 1).max(UNPLAYED);
         let fronts = || vec![Front::new(); first_site + sites.len()];
         let empty = |shape| (shape, Self { fronts: fronts(), first_site, ..Self::default() });
         let mut indexes: BTreeMap<_, _> = shapes.map(empty).collect();
@@ -57,7 +59,7 @@ impl Index {
             }
         }
         for index in indexes.values_mut() {
-            (0..first_site).rev().for_each(|entry| _ = index.merge_into(entry));
+            (UNPLAYED..first_site).rev().for_each(|entry| _ = index.merge_into(entry));
         }
         indexes
     }
@@ -77,7 +79,7 @@ impl Index {
     /// From the bottom up, so that the long fronts near the top are merged only once.
     pub fn catch_up(&mut self) {
         while let Some(entry) = self.stale.pop() {
-            if self.stale.peek() != Some(&entry) && self.merge_into(entry) && entry > 0 {
+            if entry >= UNPLAYED && self.stale.peek() != Some(&entry) && self.merge_into(entry) {
                 self.stale.push(above(entry));
             }
         }
@@ -90,7 +92,8 @@ impl Index {
             let short = front.partition_point(|o| u128::from(o.length_millis.0) < span.as_millis());
             front.get(short).map(|opening| Reverse((*opening, entry)))
         };
-        let mut heap = BinaryHeap::from_iter(first_long_enough(0));
+        let finalists = UNPLAYED..self.beneath(UNPLAYED).start;
+        let mut heap = BinaryHeap::from_iter(finalists.filter_map(first_long_enough));
         let (mut entry, mut top) = (0, 0);
         std::iter::from_fn(move || {
             // The rest of the last winner's subtree is what hangs off the path down to it.
