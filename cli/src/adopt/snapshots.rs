@@ -48,7 +48,7 @@ impl Snapshot {
 }
 
 pub fn read(path: &Path) -> Result<Snapshots> {
-    parse(&read_text_within(path, MAX_FILE_MIB)?).with_context(|| {
+    read_text_within(path, MAX_FILE_MIB).and_then(|text| parse(&text)).with_context(|| {
         format!("cannot use {}, which must be the output of `{EXPORT}`", path.display())
     })
 }
