@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+import select
 import socket
 import socketserver
 import threading
@@ -97,7 +98,8 @@ class _Connection(socketserver.StreamRequestHandler):
             emulator.makefile("rb") as replies,
         ):
             emulator.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while self.rfile.peek():  # type: ignore[attr-defined]
+            # If the emulator closes an idle connection, the function must see that at once too.
+            while emulator not in select.select([self.connection, emulator], [], [])[0]:
                 head, body = _read_message(self.rfile)
                 target = TARGET.search(head)
                 action = target[1].decode() if target else ""
