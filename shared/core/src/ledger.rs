@@ -102,6 +102,13 @@ impl Ledger {
         self.nodes.iter().map(|(name, record)| (name.clone(), standing(record))).collect()
     }
 
+    /// The nodes that are fenced for a re-slice.
+    pub fn reslicing_nodes(&self, allowances: Allowances, now: Timestamp) -> BTreeSet<String> {
+        let mut standing = self.standing(allowances, now);
+        standing.retain(|_, standing| matches!(standing.fence, Some(Fence::Reslicing { .. })));
+        standing.into_keys().collect()
+    }
+
     /// Makes the next pass plan the pool.
     pub fn request_review(&mut self) {
         self.agenda.review_at = Some(Timestamp::default());

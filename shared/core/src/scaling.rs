@@ -7,7 +7,6 @@ use crate::fleet::{Devices, Fleet, Node, Strategy};
 use crate::layout::{CardLayout, NodeLayout};
 use crate::ledger::Ledger;
 use crate::lifecycle::schedule::Scene;
-use crate::plan::Fence;
 use crate::simulate::idle_node;
 
 /// The kubelet's default.
@@ -86,9 +85,8 @@ impl Ledger {
 }
 
 fn nodes_in_use(ledger: &Ledger, scene: &Scene<'_>) -> BTreeSet<String> {
-    let mut reslicing = ledger.standing(scene.allowances, scene.now);
-    reslicing.retain(|_, standing| matches!(standing.fence, Some(Fence::Reslicing { .. })));
-    ledger.claimed_nodes().into_iter().map(String::from).chain(reslicing.into_keys()).collect()
+    let reslicing = ledger.reslicing_nodes(scene.allowances, scene.now);
+    ledger.claimed_nodes().into_iter().map(String::from).chain(reslicing).collect()
 }
 
 fn is_real(fleet: &Fleet, name: &str) -> bool {

@@ -8,7 +8,6 @@ use gpuslice_core::ledger::{Ledger, ids_of};
 use gpuslice_core::lifecycle::edits::Edit;
 use gpuslice_core::lifecycle::schedule::Scene;
 use gpuslice_core::lifecycle::sightings::Report;
-use gpuslice_core::plan::Fence;
 use gpuslice_core::reservation::{Ending, Reservation, State};
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::inventory::Inventory;
@@ -226,13 +225,7 @@ impl<'a> Pass<'a> {
 /// their schedules make up for it within a minute.
 async fn hand_over(service: &Service, before: &Ledger, after: &Snapshot) {
     let (allowances, now) = (service.rules().allowances, service.now());
-    let reslicing = |ledger: &Ledger| -> BTreeSet<String> {
-        let standing = ledger.standing(allowances, now).into_iter();
-        standing
-            .filter(|(_, standing)| matches!(standing.fence, Some(Fence::Reslicing { .. })))
-            .map(|(node, _)| node)
-            .collect()
-    };
+    let reslicing = |ledger: &Ledger| ledger.reslicing_nodes(allowances, now);
     let is_told_to_wait = |reservation: &Reservation| matches!(&reservation.state, State::Queued(waiting) if waiting.outlook.is_some());
     let is_new_waiter = |waiter: &Reservation| {
         is_told_to_wait(waiter)

@@ -49,19 +49,25 @@ impl Kubernetes {
         }
     }
 
-    /// The four lists, at once. `note_nodes` learns the nodes while the pods still arrive.
-    async fn read_inventory(
-        &self,
-        node_labels: &str,
-        note_nodes: &dyn Fn(&[Node]),
-        is_wanted: &dyn Fn(&Pod) -> bool,
-    ) -> Result<Inventory> {
-        let nodes =
-            self.all(Kind::NODE, node_labels).protobuf(&|bytes| decode::node(bytes).map(Some));
+    /// The four lists, at once. For one pool, other pools' pods are dropped once its nodes are known.
+    async fn read_inventory(&self, pool: Option<&str>) -> Result<Inventory> {
+        let labels = pool.map_or(TYPE_LABEL.into(), |pool| format!("{TYPE_LABEL}={pool}"));
+        let pool_nodes = OnceCell::<HashSet<String>>::new();
+        let note_nodes = |nodes: &Vec<Node>| {
+            if pool.is_some() {
+                pool_nodes
+                    .get_or_init(|| nodes.iter().map(|it| it.metadata.name.clone()).collect());
+            }
+        };
+        let is_wanted = |pod: &Pod| {
+            pod.metadata.namespace == self.namespace
+                || pool_nodes.get().is_none_or(|names| names.contains(&pod.spec.node_name))
+        };
+        let node = |bytes: &[u8]| decode::node(bytes).map(Some);
         let pod = |bytes: &[u8]| Ok(Some(decode::pod(bytes, &self.namespace)?).filter(is_wanted));
         let (pods, nodes, slices, claims) = try_join!(
             self.all(Kind::POD, "").protobuf(&pod),
-            nodes.inspect_ok(|nodes| note_nodes(nodes)),
+            self.all(Kind::NODE, &labels).protobuf(&node).inspect_ok(note_nodes),
             self.all_if_served(Kind::RESOURCE_SLICE),
             self.all_if_served(Kind::RESOURCE_CLAIM),
         )?;
@@ -71,8 +77,9 @@ impl Kubernetes {
     async fn follow_pod(&self, name: &str, is_awaited: PodTest<'_>) -> Result<Option<Pod>> {
         let (pods, by_name) = (Kind::POD.within(&self.namespace), format!("metadata.name={name}"));
         let from = |version: &str, watch: &str| {
-            let query = [("fieldSelector", &*by_name), ("resourceVersion", version)];
-            path(pods, &[], &[query[0], query[1], ("watch", watch)])
+            let query =
+                [("fieldSelector", &*by_name), ("resourceVersion", version), ("watch", watch)];
+            path(pods, &[], &query)
         };
         // A watch from "0" begins with the pod as it is, but says nothing if there is none.
         let mut version = String::from("0");
@@ -104,19 +111,11 @@ impl Kubernetes {
 #[async_trait(?Send)]
 impl Cluster for Kubernetes {
     async fn inventory(&self) -> Result<Inventory> {
-        self.read_inventory(TYPE_LABEL, &|_| (), &|_| true).await
+        self.read_inventory(None).await
     }
 
     async fn inventory_of(&self, pool: &str) -> Result<Inventory> {
-        let names = OnceCell::<HashSet<String>>::new();
-        let note_nodes = |nodes: &[Node]| {
-            names.get_or_init(|| nodes.iter().map(|node| node.metadata.name.clone()).collect());
-        };
-        let is_wanted = |pod: &Pod| {
-            pod.metadata.namespace == self.namespace
-                || names.get().is_none_or(|names| names.contains(&pod.spec.node_name))
-        };
-        self.read_inventory(&format!("{TYPE_LABEL}={pool}"), &note_nodes, &is_wanted).await
+        self.read_inventory(Some(pool)).await
     }
 
     async fn await_pod(
