@@ -12,6 +12,8 @@ use gpuslice_platform::settings::Settings;
 use gpuslice_platform::store::inbox;
 use gpuslice_platform::wire::excerpt;
 
+use crate::stock_client;
+
 pub struct Deployment {
     service: Service,
     pub aws: Aws,
@@ -23,10 +25,14 @@ pub struct Deployment {
 pub async fn connect() -> Result<Deployment> {
     let settings = Settings::from_env()?;
     let catalog = settings.load_catalog()?;
-    let aws = Aws::load().await;
+    let region = match stock_client::exported_region() {
+        None if !settings.describe_a_deployment() => stock_client::setting("region")?,
+        exported => exported,
+    };
+    let aws = sign_in(&settings, region).await;
     aws.config.region().context(
-        "no AWS region is set. Set AWS_REGION, or load all of a deployment's settings with: \
-         eval \"$(make -s deploy-env VARS=FILE)\"",
+        "no AWS region is set. Run `gpuslice setup` or set AWS_REGION. As an operator, load the \
+         deployment's settings with: eval \"$(make -s deploy-env VARS=FILE)\"",
     )?;
     let identity = aws_sdk_sts::Client::new(&aws.config).get_caller_identity().send().await;
     let identity = identity.map_err(|error| {
@@ -45,6 +51,23 @@ pub async fn connect() -> Result<Deployment> {
         aws,
         caller: caller.into(),
     })
+}
+
+/// A user is signed in under the stock client's profile, if they have it and have chosen no other.
+/// With no `region`, the profile's applies.
+pub async fn sign_in(settings: &Settings, region: Option<String>) -> Aws {
+    let mut loader = aws_config::from_env();
+    if let Some(region) = region {
+        loader = loader.region(aws_config::Region::new(region));
+    }
+    if !settings.describe_a_deployment() && std::env::var_os("AWS_PROFILE").is_none() {
+        let (files, variables, paths) = Default::default();
+        let profiles = aws_config::profile::load(&files, &variables, &paths, None).await;
+        if profiles.is_ok_and(|profiles| profiles.get_profile(stock_client::PROFILE).is_some()) {
+            loader = loader.profile_name(stock_client::PROFILE);
+        }
+    }
+    Aws::load_with(loader).await
 }
 
 impl Deployment {

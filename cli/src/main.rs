@@ -1,4 +1,4 @@
-//! `gpuslice`, the operator's command.
+//! `gpuslice`, the command for users and operators.
 
 mod adopt;
 mod cancel;
@@ -7,6 +7,7 @@ mod connect;
 mod disk;
 mod doctor;
 mod fleet;
+mod jupyter;
 mod layout;
 mod maintenance;
 mod output;
@@ -15,7 +16,9 @@ mod requests;
 mod reserve;
 mod row;
 mod settings;
+mod setup;
 mod simulate;
+mod stock_client;
 mod usage;
 
 use std::process::ExitCode;
@@ -25,12 +28,12 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::connect::connect;
 use crate::output::Output;
 
-/// Operate a gpuslice deployment
+/// Use and operate a gpuslice deployment
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "The deployment is the one that AWS_REGION and the GPUSLICE_* variables name; \
-        `make deploy-env` prints them.\n\
+    after_help = "Users start with `gpuslice setup`. Operators load the deployment's variables, \
+        which `make deploy-env` prints.\n\
         Exit codes: 0 done, 1 failed or found a problem, 2 bad arguments."
 )]
 struct Cli {
@@ -43,6 +46,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Make ssh, editors and gpu-dev on this machine work with the deployment
+    Setup(setup::Args),
+    /// Open a box's Jupyter in the browser, through SSH
+    Jupyter(jupyter::Args),
     /// Map the nodes and devices: who holds each, and why any is withheld
     Fleet(fleet::Args),
     /// List who waits, why, and until when
@@ -55,8 +62,8 @@ enum Command {
     Maintenance(maintenance::Args),
     /// Add up GPU hours by user and SKU
     Usage(usage::Args),
-    /// Check the deployment, and say how to mend what is wrong
-    Doctor,
+    /// Check your set-up or the deployment, and say how to mend what is wrong
+    Doctor(doctor::Args),
     /// Take over gpu-dev's reservations and disks (a dry run by default)
     Adopt(adopt::Args),
     /// Work with users' persistent disks
@@ -91,13 +98,15 @@ async fn main() -> ExitCode {
 
 async fn run(command: Command, output: Output) -> anyhow::Result<()> {
     match command {
+        Command::Setup(args) => setup::run(args, output).await,
+        Command::Jupyter(args) => jupyter::run(args, output).await,
         Command::Fleet(args) => fleet::run(args, &connect().await?, output).await,
         Command::Queue(args) => queue::run(args, &connect().await?, output).await,
         Command::Reserve(args) => reserve::run(args, &connect().await?, output).await,
         Command::Cancel(args) => cancel::run(args, &connect().await?, output).await,
         Command::Maintenance(args) => maintenance::run(args, &connect().await?, output).await,
         Command::Usage(args) => usage::run(args, &connect().await?, output).await,
-        Command::Doctor => doctor::run(output).await,
+        Command::Doctor(args) => doctor::run(args, output).await,
         Command::Adopt(args) => adopt::run(args, output).await,
         Command::Disk(command) => disk::run(command, &connect().await?, output).await,
         Command::Catalog(command) => catalog::run(command, output),

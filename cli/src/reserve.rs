@@ -10,15 +10,14 @@ use gpuslice_core::catalog::DeviceKind;
 use gpuslice_core::id::ReservationId;
 use gpuslice_platform::item;
 use gpuslice_platform::ports::Item;
-use gpuslice_platform::settings::read_text;
 use gpuslice_platform::wire::message::Message;
 use gpuslice_platform::wire::reserve::MAX_GROUP_NODES;
-use serde_json::Value;
 
 use crate::connect::Deployment;
 use crate::output::{Output, remark};
 use crate::requests::{ANSWER_DEADLINE, CLIENT_VERSION, Watch, detail, send, show};
 use crate::row::Attributes;
+use crate::stock_client;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -143,12 +142,7 @@ fn messages(args: &Args, deployment: &Deployment) -> Result<(Vec<ReservationId>,
 }
 
 fn configured_github_user() -> Result<String> {
-    let file = std::env::home_dir().unwrap_or_default().join(".config/gpu-dev/config.json");
-    let read = || {
-        let config: Value = serde_json::from_str(&read_text(&file)?)?;
-        config["github_user"].as_str().map(String::from).context("it sets no github_user")
-    };
-    read()
+    stock_client::setting("github_user")?
         .context("give --github-user, since gpu-dev's configuration does not say whose keys to use")
 }
 

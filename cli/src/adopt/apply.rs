@@ -16,7 +16,6 @@ use serde_json::{Value, json};
 
 use super::estate::{Estate, VOLUME};
 use super::judge::{Case, FIRST_ATTEMPT, Fate};
-use crate::row::Attributes;
 
 /// What gpu-dev wrote and we would never correct or remove; and secrets, since anyone can read rows.
 const STALE: [&str; 14] = [
@@ -62,17 +61,18 @@ pub async fn take_over(service: &Service, estate: &Estate<'_>, unit: &[Case<'_>]
     match service.outside.tables.write(writes).await {
         Err(Fault::Unmet(_)) => {
             bail!(
-                "its row has changed, or a live reservation's ID starts as its does; run this again"
+                "its row has changed, or another reservation's ID starts as its does; run this again"
             )
         }
         written => Ok(written?),
     }
 }
 
-fn entry(pool: &str, reservation: &Reservation) -> [Write; 3] {
+fn entry(pool: &str, reservation: &Reservation) -> [Write; 4] {
     let listing = Listing::of(&reservation.request, pool);
     let user = &reservation.request.user;
-    [listing.take_name(), listing.enter(user, None), inbox::admit(pool, reservation)]
+    let [name, used] = listing.take_name();
+    [name, used, listing.enter(user, None), inbox::admit(pool, reservation)]
 }
 
 /// A pod that is kept comes to own its Services. Anything else would be in the way of a new box.
@@ -111,14 +111,6 @@ fn kept_row(service: &Service, case: &Case<'_>, reservation: &Reservation) -> It
         row.retain(|name, _| !OF_A_BOX.contains(&name.as_str()));
     }
     row.extend(service.rows().picture(reservation));
-    if row.number("ssh_port") == Some(0.0) {
-        row.retain(|name, _| !name.starts_with("ssh_"));
-    }
-    if let Some(ours) = row.text("jupyter_url") {
-        let url = case.row.text("jupyter_url").unwrap_or(ours);
-        let url = url.split(['?', '#']).next().unwrap_or_default();
-        row["jupyter_url"] = format!("{url}#the-token-is-in-/tmp/jupyter_token-in-the-box").into();
-    }
     row
 }
 

@@ -202,7 +202,7 @@ impl<'a> Judge<'a> {
             let expires = row.time("expires_at");
             let launched = row.time("launched_at").or(expires.map(|expires| expires - duration));
             let launched = launched.unwrap_or(self.now);
-            activate(&mut reservation, launched, expires.unwrap_or(launched + duration));
+            self.activate(&mut reservation, launched, expires.unwrap_or(launched + duration));
         }
         if let State::Active(running) = &mut reservation.state {
             running.pod_ip = Some(pod.status.pod_ip.clone()).filter(|ip| !ip.is_empty());
@@ -285,25 +285,27 @@ impl<'a> Judge<'a> {
     fn created(self, row: &Item) -> Timestamp {
         row.time("created_at").map_or(self.now, |created| created.min(self.now))
     }
-}
 
-/// Makes a box that is starting or running one that runs until `expires`.
-pub fn activate(reservation: &mut Reservation, launched: Timestamp, expires: Timestamp) {
-    if let State::Preparing(Starting { placement, ports: Some(ports), .. }) = &reservation.state {
-        reservation.state = State::Active(Running {
-            placement: placement.clone(),
-            ports: *ports,
-            pod_ip: None,
-            claimed: launched,
-            launched,
-            expires,
-            warned: None,
-            trouble: None,
-            oom: None,
-        });
-    }
-    if let State::Active(running) = &mut reservation.state {
-        running.expires = expires;
+    /// Makes a box that is starting or running one that runs until `expires`.
+    pub fn activate(self, reservation: &mut Reservation, launched: Timestamp, expires: Timestamp) {
+        if let State::Preparing(Starting { placement, ports: Some(ports), .. }) = &reservation.state
+        {
+            reservation.state = State::Active(Running {
+                placement: placement.clone(),
+                ports: *ports,
+                pod_ip: None,
+                claimed: launched,
+                launched,
+                expires,
+                warned: None,
+                trouble: None,
+                oom: None,
+                gateway: self.service.settings.gateway.clone(),
+            });
+        }
+        if let State::Active(running) = &mut reservation.state {
+            running.expires = expires;
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use gpuslice_core::reservation::{Ending, Reservation, State};
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::wire::reserve::MAX_GROUP_NODES;
 
-use super::judge::{Case, Fate, Judge, activate, membership};
+use super::judge::{Case, Fate, Judge, membership};
 use crate::row::Attributes;
 
 const SEVERAL: usize = 3;
@@ -76,7 +76,7 @@ fn align<'a>(judge: Judge<'a>, unit: &mut Unit<'a>) {
     for case in unit.iter_mut() {
         let Fate::Keep { reservation, .. } = &mut case.fate else { continue };
         match (latest, reservation.inherited_pod.is_some()) {
-            (Some(expires), true) => activate(reservation, judge.now, expires),
+            (Some(expires), true) => judge.activate(reservation, judge.now, expires),
             (Some(_), false) => {
                 let why = "The rest of its group started without it.";
                 case.fate = Fate::End(Ending::failed(why, judge.now));

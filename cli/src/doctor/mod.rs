@@ -1,9 +1,11 @@
-//! `gpuslice doctor`: checks a deployment from the outside, and gives each fault's remedy.
+//! `gpuslice doctor`: checks a user's set-up or a deployment, and gives each fault's remedy.
 //!
 //! It changes nothing, and one check that fails stops no other.
 
 mod aws;
 mod cluster;
+mod gateway;
+mod user;
 
 use std::fmt::Display;
 
@@ -12,6 +14,16 @@ use serde::Serialize;
 
 use crate::connect::connect;
 use crate::output::{Color, Output, cell, lines, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Check this machine's set-up [default, unless a deployment's variables are loaded]
+    #[arg(long, conflicts_with = "operator")]
+    user: bool,
+    /// Check the deployment
+    #[arg(long)]
+    operator: bool,
+}
 
 #[derive(Serialize)]
 struct Finding {
@@ -52,15 +64,24 @@ impl Check<'_> {
     }
 }
 
-pub async fn run(output: Output) -> Result<()> {
+pub async fn run(args: Args, output: Output) -> Result<()> {
     let sign_in = Check("settings and sign-in");
     let findings = match connect().await {
         Ok(deployment) => {
-            let (aws, cluster) =
-                futures::join!(aws::check(&deployment), cluster::check(&deployment));
             let (caller, prefix) = (&deployment.caller, &deployment.settings.prefix);
             let signed_in = sign_in.ok(format!("{caller}, for {prefix}"));
-            [signed_in].into_iter().chain(aws).chain(cluster).collect()
+            let rest = if args.operator || !args.user && deployment.settings.describe_a_deployment()
+            {
+                let (aws, cluster, gateway) = futures::join!(
+                    aws::check(&deployment),
+                    cluster::check(&deployment),
+                    gateway::check(&deployment)
+                );
+                aws.into_iter().chain(cluster).chain(gateway).collect()
+            } else {
+                user::check(&deployment).await
+            };
+            [signed_in].into_iter().chain(rest).collect()
         }
         Err(error) => {
             vec![

@@ -48,6 +48,7 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
         .inspect_err(|fault| tracing::warn!(%fault, "instance counts keep their last values"))
         .ok();
 
+    let gateway = service.settings.gateway();
     let (empty, mut writes) = (Ledger::default(), Vec::new());
     for machine in service.catalog.machines() {
         let ledger = ledgers.get(&machine.name).map_or(&empty, |snapshot| &snapshot.ledger);
@@ -67,7 +68,13 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
                 }
             }
             let instances = instances(service, sku, machine, &offer, groups.as_deref());
-            writes.push(availability::refresh(sku, &offer, instances, observed_at));
+            writes.push(availability::refresh(
+                sku,
+                &offer,
+                instances,
+                gateway.as_ref(),
+                observed_at,
+            ));
         }
     }
     let refreshed = writes.len();

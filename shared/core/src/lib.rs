@@ -5,6 +5,7 @@
 pub mod catalog;
 pub mod disk;
 pub mod fleet;
+pub mod gateway;
 pub mod geometry;
 pub mod id;
 pub mod layout;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{Hold, Mount};
+use crate::gateway::GatewayAddress;
 use crate::id::ReservationId;
 use crate::plan::{Ask, Placement, Promise};
 use crate::time::Timestamp;
@@ -163,9 +164,12 @@ pub struct Running {
     /// Why the box does not answer, or is about to stop.
     pub trouble: Option<String>,
     pub oom: Option<Oom>,
+    /// The gateway that its row names. It is stored so that a pass can tell when the row is stale.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<GatewayAddress>,
 }
 
-/// The ports on the node's address at which the box answers.
+/// The ports on which a box listens. The SSH port is 0 for an inherited box that runs no sshd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ports {
     pub ssh: u16,

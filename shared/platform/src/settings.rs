@@ -8,8 +8,11 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use gpuslice_core::catalog::Catalog;
+use gpuslice_core::gateway::GatewayAddress;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+
+use crate::wire::gateway::{Gateway, HostKey};
 
 const VARIABLE_PREFIX: &str = "GPUSLICE_";
 const MAX_FILE_MIB: u64 = 4;
@@ -37,7 +40,8 @@ pub struct Settings {
     pub image: Option<String>,
     #[serde(deserialize_with = "pairs")]
     pub gpu_limits: BTreeMap<String, f64>,
-    pub fqdn_domain: Option<String>,
+    pub gateway: Option<GatewayAddress>,
+    pub gateway_host_key: Option<HostKey>,
     pub host_network: HostNetwork,
     pub ranked_pods: Option<bool>,
     pub storage_class: String,
@@ -106,7 +110,8 @@ impl Default for Settings {
             github_url: "https://github.com".into(),
             image: None,
             gpu_limits: BTreeMap::new(),
-            fqdn_domain: None,
+            gateway: None,
+            gateway_host_key: None,
             host_network: HostNetwork::Never,
             ranked_pods: None,
             storage_class: "gpuslice-disk".into(),
@@ -173,6 +178,16 @@ impl Settings {
     /// Whether a group's pods have their ranks in their names, as EKS's policy engine needs.
     pub fn ranks_pods(&self) -> bool {
         self.ranked_pods.unwrap_or(self.eks_cluster.is_some())
+    }
+
+    /// Whether these are a deployment's own settings. Operators load those, and users have none.
+    pub fn describe_a_deployment(&self) -> bool {
+        self.eks_cluster.is_some() || self.image.is_some()
+    }
+
+    /// The gateway, if both its address and its host key are set.
+    pub fn gateway(&self) -> Option<Gateway> {
+        Some(Gateway { address: self.gateway.clone()?, host_key: self.gateway_host_key.clone()? })
     }
 
     /// The most GPU equivalents that the user may hold and wait for at once.

@@ -39,6 +39,11 @@ impl Pod {
         reservation.state.placement().is_some() && self.metadata.belongs_to(reservation)
     }
 
+    /// Whether it is Ready, and is not being deleted.
+    pub fn is_ready(&self) -> bool {
+        matches!(self.sight(), PodSight::Ready { .. })
+    }
+
     pub fn sight(&self) -> PodSight {
         let status = &self.status;
         let disruption = self.condition("DisruptionTarget", "True");

@@ -168,7 +168,7 @@ pub fn unfinished(world: &World) -> Option<String> {
     let is_live_item = |(key, item): &(&Key, &Item)| {
         let is_reservation = key.range.as_deref().is_some_and(|name| name.starts_with("r#"))
             && !item.contains_key("forget_at");
-        is_reservation || key.hash.starts_with("name#") || key.hash.starts_with("inbox#")
+        is_reservation || key.range.as_deref() == Some("name") || key.hash.starts_with("inbox#")
     };
     let is_of_box = |object: &&Value| !object["metadata"]["labels"][RESERVATION_LABEL].is_null();
     (world.lambda.borrow().requests_in_flight > 0)

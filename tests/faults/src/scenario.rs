@@ -102,6 +102,7 @@ pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
 fn configure(world: &World) {
     world.settings.replace(Settings {
         image: Some("example/box:1".into()),
+        gateway: "gateway.example".parse().ok(),
         user_roles: vec!["AROAUSERS".into()],
         gpu_limits: [("*".into(), 1000.0)].into_iter().filter(|_| world.chance(0.3)).collect(),
         ranked_pods: Some(world.chance(0.5)),

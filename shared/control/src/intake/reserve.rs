@@ -40,7 +40,7 @@ pub async fn record(
     let mut remembered_cancel = None;
     for _ in 0..ATTEMPTS {
         let mut newcomer = Reservation::queued(request.clone());
-        let mut writes = vec![listing.take_name()];
+        let mut writes = Vec::from(listing.take_name());
         match &remembered_cancel {
             Some(Entry::Cancelled(prefix)) if request.id.as_str().starts_with(prefix) => {
                 newcomer.state = State::Ended(Ending::cancelled(request.recorded));
@@ -64,11 +64,11 @@ pub async fn record(
             }
             Err(Fault::Unmet(_) | Fault::Conflict(_)) => {
                 // The row is read last: it is written with the name, and outlives it.
-                let holder = directory::name_holder(&**tables, &request.id).await?;
+                let is_taken = directory::is_name_taken(&**tables, &request.id).await?;
                 if tables.get(row::key(&request.id)).await?.is_none() {
-                    if holder.is_some() {
+                    if is_taken {
                         reject!(
-                            "Its ID starts with {}, as that of a live reservation does. Try again: you will get a new ID.",
+                            "Its ID starts with {}, as that of an earlier reservation does. Try again: you will get a new ID.",
                             request.id.short()
                         );
                     }

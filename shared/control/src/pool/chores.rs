@@ -8,7 +8,7 @@ use gpuslice_core::disk::Mount;
 use gpuslice_core::ledger::Ledger;
 use gpuslice_core::lifecycle::Chore;
 use gpuslice_core::lifecycle::sightings::{PodSight, Report};
-use gpuslice_core::reservation::Reservation;
+use gpuslice_core::reservation::{Reservation, State};
 use gpuslice_platform::devbox::Spec;
 use gpuslice_platform::objects::Pod;
 use gpuslice_platform::ports::{Fault, Result};
@@ -106,15 +106,15 @@ impl Pass<'_> {
             shared_claim: shared_claim.as_deref(),
         };
         let setup = reservation.wanted.clone();
-        Ok(Some(match chore {
-            Chore::Provision => {
+        Ok(Some(match &reservation.state {
+            State::Active(running) => Report::Updated {
+                jupyter_port: service.template.update(cluster, spec, running.ports.ssh).await?,
+                setup,
+            },
+            _ => {
                 let (pod_uid, ports) = service.template.provision(cluster, spec).await?;
                 Report::Provisioned { pod_uid, ports, setup }
             }
-            _ => Report::Updated {
-                jupyter_port: service.template.update(cluster, spec).await?,
-                setup,
-            },
         }))
     }
 

@@ -74,6 +74,9 @@ impl<'a> Pass<'a> {
         ledger.tick(&rules, service.now());
         let mut looked = self.look(&ledger).await;
         ledger.observe(&looked.sightings, &rules, service.now());
+        if let Some(gateway) = &service.settings.gateway {
+            ledger.route_through(gateway);
+        }
         disks::review_holds(service, &mut ledger).await;
 
         // A pod that is deleted now is often gone in a moment, and one plan can then serve for both.

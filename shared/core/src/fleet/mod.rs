@@ -23,7 +23,7 @@ pub struct Fleet {
 pub struct Node {
     pub name: String,
     pub zone: String,
-    /// Where users reach its NodePorts.
+    /// Its IP address, which rows show.
     pub address: Option<IpAddr>,
     pub labels: BTreeMap<String, String>,
     /// Why nothing may start here. Its devices still say what it could hold.

@@ -11,6 +11,7 @@ pub mod sightings;
 
 use std::time::Duration;
 
+use crate::gateway::GatewayAddress;
 use crate::id::ReservationId;
 use crate::ledger::Ledger;
 use crate::plan::Allowances;
@@ -125,6 +126,15 @@ impl Ledger {
             member.release(Some(its_ending.clone()), ending.at);
         });
         self.request_review();
+    }
+
+    /// Has every active box's row name this gateway, also if the box started under another.
+    pub fn route_through(&mut self, gateway: &GatewayAddress) {
+        for reservation in self.reservations.values_mut() {
+            if let State::Active(running) = &mut reservation.state {
+                running.gateway = Some(gateway.clone());
+            }
+        }
     }
 
     fn change_unit(&mut self, id: &ReservationId, mut change: impl FnMut(&mut Reservation)) {

@@ -232,6 +232,7 @@ impl Ledger {
                 warned: None,
                 trouble: None,
                 oom: None,
+                gateway: None,
             }),
             _ => None,
         };

@@ -10,9 +10,9 @@ use futures::try_join;
 use gpuslice_core::reservation::Ports;
 use serde_json::{Value, json};
 
-use super::parts::{self, Door, Opened, Part};
+use super::parts::{self, Part};
 use super::pod::GATE;
-use super::secret::{JUPYTER_ON, JUPYTER_SERVICE, REVISION};
+use super::secret::{JUPYTER_ON, REVISION, changing_files};
 use super::{SSH_PORT, Spec, Template};
 use crate::inventory::dra::claim_specs;
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
@@ -35,8 +35,14 @@ impl Template {
     }
 
     /// Brings a running box to `reservation.wanted`, unless it has a later revision already.
-    /// Returns Jupyter's port, if Jupyter is on. A box with no Secret gives `Fault::Refused`.
-    pub async fn update(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<Option<u16>> {
+    /// `ssh_port` is the one that `provision` returned. Returns the port that Jupyter has at this
+    /// revision, if it is on. A box with no Secret gives `Fault::Refused`.
+    pub async fn update(
+        &self,
+        cluster: &dyn Cluster,
+        spec: Spec<'_>,
+        ssh_port: u16,
+    ) -> Result<Option<u16>> {
         let secrets = Kind::SECRET.within(&self.namespace);
         let secret = cluster.get(secrets, &spec.secret_name()).await?.ok_or_else(|| {
             Fault::Refused(
@@ -47,7 +53,9 @@ impl Template {
         })?;
         let owner = secret["metadata"]["ownerReferences"][0].clone();
         let site = Site { template: self, cluster, spec, owner };
-        site.change(secret).await.map_err(races_pass)
+        let ports = self.ports(spec, ssh_port);
+        site.change(secret, ports).await.map_err(races_pass)?;
+        Ok(ports.jupyter)
     }
 
     async fn make(&self, cluster: &dyn Cluster, spec: Spec<'_>) -> Result<(String, Ports)> {
@@ -61,11 +69,11 @@ impl Template {
 
         let site = Site { template: self, cluster, spec, owner: reference_to("Pod", &pod) };
         let others = parts::claims(spec, claims).chain(parts::of_group(spec)?);
-        let ((secret, mut ports), _) =
-            try_join!(site.doors_and_secret(), try_join_all(others.map(|part| site.own(part))))?;
+        let ((secret, ports), _) =
+            try_join!(site.secret_and_ports(), try_join_all(others.map(|part| site.own(part))))?;
         let owner = reference_to("Secret", &secret);
         if revision_of(&secret) < spec.reservation.wanted.revision {
-            ports.jupyter = site.change(secret).await?;
+            site.change(secret, ports).await?;
         }
         let uid = pod["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
         site.release(pod, owner).await?;
@@ -104,40 +112,26 @@ impl Site<'_> {
         Ok(found)
     }
 
-    async fn doors_and_secret(&self) -> Result<(Value, Ports)> {
-        let doors = async { try_join!(self.open(Door::Ssh), self.open_jupyter()) };
-        let secret = |ssh, jupyter| self.own(self.template.secret(self.spec, ssh, jupyter));
-        if self.spec.reservation.wanted.jupyter || self.template.on_host_network(self.spec) {
-            let (ssh, jupyter) = doors.await?;
-            let ports = Ports { ssh: ssh.port, jupyter: jupyter.as_ref().map(|door| door.port) };
-            Ok((secret(ssh.port, jupyter).await?, ports))
-        } else {
-            // The usual box need not know its NodePort, which saves a round trip.
-            let (secret, (ssh, _)) = try_join!(secret(SSH_PORT, None), doors)?;
-            Ok((secret, Ports { ssh: ssh.port, jupyter: None }))
-        }
+    async fn secret_and_ports(&self) -> Result<(Value, Ports)> {
+        let on_host_network = self.template.on_host_network(self.spec);
+        let ssh_port = if on_host_network { self.take_host_port().await? } else { SSH_PORT };
+        let ports = self.template.ports(self.spec, ssh_port);
+        Ok((self.own(self.template.secret(self.spec, ports)).await?, ports))
     }
 
-    async fn open_jupyter(&self) -> Result<Option<Opened>> {
-        if !self.spec.reservation.wanted.jupyter {
-            return Ok(None);
-        }
-        self.open(Door::Jupyter).await.map(Some)
-    }
-
-    async fn open(&self, door: Door) -> Result<Opened> {
-        let service = self.own(door.service(self.spec)).await?;
+    /// The box listens on its Service's NodePort itself, which nothing else can have.
+    async fn take_host_port(&self) -> Result<u16> {
+        let service = self.own(parts::host_port_service(self.spec)).await?;
+        let name = service["metadata"]["name"].as_str().unwrap_or_default();
         let mut entry = service["spec"]["ports"][0].clone();
-        let name = door.service_name(self.spec);
         let port = entry["nodePort"].as_u64().and_then(|port| u16::try_from(port).ok());
         let port = port.ok_or_else(|| Fault::Passing(format!("Service {name} has no port yet")))?;
-        // On the host network the box listens on the NodePort itself, which nothing else can have.
-        if self.template.on_host_network(self.spec) && entry["targetPort"] != port {
+        if entry["targetPort"] != port {
             entry["targetPort"] = port.into();
             let patch = unless_changed(&service, json!({ "spec": { "ports": [entry] } }));
-            self.cluster.patch(self.all(Kind::SERVICE), &name, &patch).await?;
+            self.cluster.patch(self.all(Kind::SERVICE), name, &patch).await?;
         }
-        Ok(Opened { port, service_uid: service["metadata"]["uid"].clone() })
+        Ok(port)
     }
 
     /// Lets the scheduler have the pod.
@@ -166,10 +160,10 @@ impl Site<'_> {
         Err(Fault::Passing(format!("pod {name} keeps changing")))
     }
 
-    async fn change(&self, mut secret: Value) -> Result<Option<u16>> {
+    async fn change(&self, mut secret: Value, ports: Ports) -> Result<()> {
         let (secrets, name) = (self.all(Kind::SECRET), self.spec.secret_name());
         for _ in 0..ROUNDS {
-            match self.change_from(&secret).await {
+            match self.change_from(&secret, ports).await {
                 Err(Fault::Conflict(_)) => secret = fetch(self.cluster, secrets, &name).await?,
                 done => return done,
             }
@@ -177,38 +171,24 @@ impl Site<'_> {
         Err(Fault::Passing(format!("Secret {name} keeps changing")))
     }
 
-    async fn change_from(&self, secret: &Value) -> Result<Option<u16>> {
-        let was_on = secret["metadata"]["annotations"][JUPYTER_ON] == "true";
-        let superseded = revision_of(secret) > self.revision();
-        if !was_on {
-            self.close_jupyter(secret).await?;
+    async fn change_from(&self, secret: &Value, ports: Ports) -> Result<()> {
+        if revision_of(secret) > self.revision() {
+            return Ok(());
         }
-        let jupyter = if was_on || !superseded { self.open_jupyter().await? } else { None };
-        let port = jupyter.as_ref().map(|door| door.port);
-        if superseded {
-            return Ok(port);
+        let mut patch = unless_changed(secret, changing_files(self.spec, ports));
+        // Jupyter restarts, and loses its kernels, if its port changes while it stays on.
+        if ports.jupyter.is_some()
+            && secret["metadata"]["annotations"][JUPYTER_ON] == "true"
+            && let Some(files) = patch["stringData"].as_object_mut()
+        {
+            files.remove("jupyter");
         }
-        let files = unless_changed(secret, self.template.changing_files(self.spec, jupyter));
-        self.cluster.patch(self.all(Kind::SECRET), &self.spec.secret_name(), &files).await?;
+        self.cluster.patch(self.all(Kind::SECRET), &self.spec.secret_name(), &patch).await?;
 
         // The kubelet refreshes a pod's Secrets when the pod changes; otherwise only each minute.
         let touch =
             json!({ "metadata": { "annotations": { REVISION: self.revision().to_string() } } });
-        self.cluster.patch(self.all(Kind::POD), &self.spec.pod_name(), &touch).await?;
-        if was_on && port.is_none() {
-            self.close_jupyter(secret).await?;
-        }
-        Ok(port)
-    }
-
-    /// Deletes the Service that Jupyter had before it was switched off. That one is never used
-    /// again, so a late delete cannot take away the Service of a later revision.
-    async fn close_jupyter(&self, secret: &Value) -> Result<()> {
-        let Some(uid) = secret["metadata"]["annotations"][JUPYTER_SERVICE].as_str() else {
-            return Ok(());
-        };
-        let name = Door::Jupyter.service_name(self.spec);
-        self.cluster.delete(self.all(Kind::SERVICE), &name, uid, None).await
+        self.cluster.patch(self.all(Kind::POD), &self.spec.pod_name(), &touch).await.map(drop)
     }
 }
 

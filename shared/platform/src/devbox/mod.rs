@@ -4,7 +4,6 @@
 //! box: it follows its Secret, which also carries its start-up scripts.
 
 mod apply;
-mod locate;
 mod overlay;
 mod parts;
 mod pod;
@@ -15,19 +14,21 @@ use std::time::Duration;
 use anyhow::Context;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::plan::Placement;
-use gpuslice_core::reservation::Reservation;
+use gpuslice_core::reservation::{Ports, Reservation};
 use k8s_openapi::api::core::v1::Toleration;
 use serde_json::{Value, json};
 
-pub use self::locate::locate;
 use self::overlay::Overlay;
 pub use self::pod::{TOOLKIT, no_gpus};
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
 use crate::settings::{HostNetwork, Settings};
 
-/// Where a box with a network of its own listens. The namespace's NetworkPolicy opens these two.
+/// Where a box with a network of its own listens. Jupyter listens only on loopback.
 const SSH_PORT: u16 = 22;
 const JUPYTER_PORT: u16 = 8888;
+/// On the host network, Jupyter's port lies this far below the box's SSH port. That makes it unique
+/// too, and keeps it out of the NodePorts, which kube-proxy takes over even on loopback.
+const HOST_JUPYTER_OFFSET: u16 = 10_000;
 /// Where the members of a group reach each other's sshd on the host network.
 const HOST_PEER_PORT: u16 = 2222;
 const MASTER_PORT: u16 = 29500;
@@ -82,6 +83,15 @@ impl Template {
 
     pub fn tolerations(&self) -> &[Toleration] {
         &self.tolerations
+    }
+
+    /// The ports of a box whose sshd has this one.
+    fn ports(&self, spec: Spec<'_>, ssh: u16) -> Ports {
+        let jupyter = match self.on_host_network(spec) {
+            true => ssh.checked_sub(HOST_JUPYTER_OFFSET).unwrap_or(JUPYTER_PORT),
+            false => JUPYTER_PORT,
+        };
+        Ports { ssh, jupyter: spec.reservation.wanted.jupyter.then_some(jupyter) }
     }
 
     fn on_host_network(&self, spec: Spec<'_>) -> bool {

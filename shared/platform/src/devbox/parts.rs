@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
 
-use super::{JUPYTER_PORT, MASTER_PORT, MULTINODE_LABEL, SSH_PORT, Spec};
+use super::{MASTER_PORT, MULTINODE_LABEL, SSH_PORT, Spec};
 use crate::ports::{Fault, Kind, Result};
 
 /// Where a group's boxes get their ephemeral ports, which they open to each other.
@@ -29,39 +29,13 @@ impl Part {
     }
 }
 
-/// A way into the box from outside the cluster.
-#[derive(Clone, Copy)]
-pub enum Door {
-    Ssh,
-    Jupyter,
-}
-
-pub struct Opened {
-    /// On the node.
-    pub port: u16,
-    pub service_uid: Value,
-}
-
-impl Door {
-    fn name_and_port(self) -> (&'static str, u16) {
-        match self {
-            Self::Ssh => ("ssh", SSH_PORT),
-            Self::Jupyter => ("jupyter", JUPYTER_PORT),
-        }
-    }
-
-    pub fn service_name(self, spec: Spec<'_>) -> String {
-        format!("{}-{}", spec.pod_name(), self.name_and_port().0)
-    }
-
-    pub fn service(self, spec: Spec<'_>) -> Part {
-        let (name, port) = self.name_and_port();
-        let mut service = service(spec, self.service_name(spec), name, port);
-        service.object["spec"]["type"] = "NodePort".into();
-        // Users come in through the box's own node, and sshd's log shows who they are.
-        service.object["spec"]["externalTrafficPolicy"] = "Local".into();
-        service
-    }
+/// Only for a box on the host network, which needs a port that no other box on its node has.
+/// Kubernetes allots one to this Service, and the gateway reads it there.
+pub fn host_port_service(spec: Spec<'_>) -> Part {
+    let mut part = service(spec, format!("{}-ssh", spec.pod_name()), "ssh", SSH_PORT);
+    part.object["spec"]["type"] = "NodePort".into();
+    part.object["spec"]["externalTrafficPolicy"] = "Local".into();
+    part
 }
 
 /// EKS's policy engine needs a Service's port to equal the container's.
@@ -69,8 +43,7 @@ fn service(spec: Spec<'_>, name: String, port_name: &str, port: u16) -> Part {
     let object = json!({ "spec": {
         "selector": spec.labels(),
         "ports": [{ "name": port_name, "port": port, "targetPort": port }],
-        // The route is then in place when the row turns active, a slow probe locks nobody out,
-        // and the members of a group can find each other before they are ready.
+        // The members of a group must find each other before they are ready.
         "publishNotReadyAddresses": true,
     }});
     Part::new(Kind::SERVICE, "Service", name, object)

@@ -1,21 +1,18 @@
 //! The Secret that a box follows: its scripts, and the files that they read.
 
-use std::net::SocketAddr;
-
 use gpuslice_core::catalog::DeviceKind;
+use gpuslice_core::reservation::Ports;
 use gpuslice_core::time::spoken;
 use serde_json::{Value, json};
 
-use super::parts::{Opened, Part};
-use super::{HOST_PEER_PORT, JUPYTER_PORT, SSH_PORT, Spec, Template};
+use super::parts::Part;
+use super::{HOST_PEER_PORT, Spec, Template};
 use crate::ports::Kind;
 
 /// On the Secret and the pod: the revision of the `Setup` that was last written.
 pub const REVISION: &str = "gpuslice/revision";
 /// On the Secret: `true` while it has Jupyter on.
 pub const JUPYTER_ON: &str = "gpuslice/jupyter";
-/// On the Secret: the UID of the Service that Jupyter has, or last had.
-pub const JUPYTER_SERVICE: &str = "gpuslice/jupyter-service";
 
 macro_rules! scripts {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("scripts/", $name)))),*] };
@@ -36,13 +33,12 @@ const SCRIPTS: [(&str, &str); 11] = scripts!(
 );
 
 impl Template {
-    pub(super) fn secret(&self, spec: Spec<'_>, ssh_port: u16, jupyter: Option<Opened>) -> Part {
-        let (ssh_ports, peer_port) = match (self.on_host_network(spec), spec.peers.is_empty()) {
-            (false, _) => (SSH_PORT.to_string(), SSH_PORT),
-            (true, true) => (ssh_port.to_string(), ssh_port),
-            (true, false) => (format!("{ssh_port} {HOST_PEER_PORT}"), HOST_PEER_PORT),
+    pub(super) fn secret(&self, spec: Spec<'_>, ports: Ports) -> Part {
+        let (ssh_ports, peer_port) = match self.on_host_network(spec) && !spec.peers.is_empty() {
+            true => (format!("{} {HOST_PEER_PORT}", ports.ssh), HOST_PEER_PORT),
+            false => (ports.ssh.to_string(), ports.ssh),
         };
-        let mut secret = self.changing_files(spec, jupyter);
+        let mut secret = changing_files(spec, ports);
         let files = &mut secret["stringData"];
         files["ssh_ports"] = format!("{ssh_ports}\n").into();
         files["peer_port"] = format!("{peer_port}\n").into();
@@ -52,34 +48,24 @@ impl Template {
         }
         Part::new(Kind::SECRET, "Secret", spec.secret_name(), secret)
     }
+}
 
-    /// What `reservation.wanted` decides of the Secret, in the form of a patch.
-    pub(super) fn changing_files(&self, spec: Spec<'_>, door: Option<Opened>) -> Value {
-        let wanted = &spec.reservation.wanted;
-        let expires = wanted.expires.map(|end| end.secs().to_string());
-        let jupyter = door.as_ref().map(|&Opened { port, .. }| {
-            let inside = if self.on_host_network(spec) { port } else { JUPYTER_PORT };
-            match spec.placement.address {
-                Some(address) => format!("{inside} http://{}", SocketAddr::new(address, port)),
-                None => format!("{inside} http://{}:{port}", spec.placement.node),
-            }
-        });
-        let mut patch = json!({
-            "metadata": { "annotations": {
-                REVISION: wanted.revision.to_string(),
-                JUPYTER_ON: jupyter.is_some().to_string(),
-            }},
-            "stringData": {
-                "authorized_keys": spec.keys.join("\n") + "\n",
-                "expires": expires.unwrap_or_default() + "\n",
-                "jupyter": jupyter.unwrap_or_default() + "\n",
-            },
-        });
-        if let Some(door) = door {
-            patch["metadata"]["annotations"][JUPYTER_SERVICE] = door.service_uid;
-        }
-        patch
-    }
+/// What `reservation.wanted` decides of the Secret, in the form of a patch.
+pub(super) fn changing_files(spec: Spec<'_>, ports: Ports) -> Value {
+    let wanted = &spec.reservation.wanted;
+    let expires = wanted.expires.map(|end| end.secs().to_string());
+    let jupyter = ports.jupyter.map(|port| format!("{port} http://localhost:{port}"));
+    json!({
+        "metadata": { "annotations": {
+            REVISION: wanted.revision.to_string(),
+            JUPYTER_ON: jupyter.is_some().to_string(),
+        }},
+        "stringData": {
+            "authorized_keys": spec.keys.join("\n") + "\n",
+            "expires": expires.unwrap_or_default() + "\n",
+            "jupyter": jupyter.unwrap_or_default() + "\n",
+        },
+    })
 }
 
 /// The box adds the end time. None of this is a user's text, which could drive a terminal.
@@ -105,5 +91,9 @@ fn login_message(spec: Spec<'_>) -> String {
         Some(_) => "/home/dev is kept on your disk; /workspace is lost at the end.".into(),
         None => "This box has no disk: /home/dev and /workspace are lost at the end.".into(),
     });
+    lines.push(format!(
+        "After `gpuslice setup` on your machine, ssh, rsync and editors know this box as {}.",
+        spec.id().pod_name()
+    ));
     lines.join("\n") + "\n"
 }

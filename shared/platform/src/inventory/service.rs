@@ -1,4 +1,4 @@
-//! Whether a box could start on a node, its devices apart, and where users would reach it.
+//! Whether a box could start on a node, its devices apart, and what its address is.
 
 use std::net::IpAddr;
 

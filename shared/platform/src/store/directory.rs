@@ -47,9 +47,11 @@ impl Listing {
         }
     }
 
-    /// Held until the reservation's pod is gone.
-    pub fn take_name(&self) -> Write {
-        name_key(&self.id).put(encode(self)).if_new()
+    /// Fails if any reservation has ever had this short ID. The name is held until the reservation's
+    /// pod is gone, and stays marked as used for good: ssh remembers a host key under a box's name,
+    /// and editors reconnect to it.
+    pub fn take_name(&self) -> [Write; 2] {
+        [name_key(&self.id).put(encode(self)).if_new(), used_key(&self.id).put(item! {}).if_new()]
     }
 
     /// Fails if the user's directory has anything but `replacing` under the short ID.
@@ -82,6 +84,11 @@ pub fn remember_cancel(user: &str, prefix: &str, now: Timestamp) -> Option<Write
 /// Who has the pod name that this ID would have.
 pub async fn name_holder(tables: &dyn Tables, id: &ReservationId) -> Result<Option<Listing>> {
     tables.get(name_key(id)).await?.as_ref().map(decode).transpose()
+}
+
+/// Whether a live or ended reservation has the short ID of this one.
+pub async fn is_name_taken(tables: &dyn Tables, id: &ReservationId) -> Result<bool> {
+    Ok(!tables.query(Table::Ledger, &name_key(id).hash, "").await?.is_empty())
 }
 
 /// The user's entries whose short ID agrees with the prefix, as far as both go.
@@ -118,6 +125,10 @@ pub async fn turn(tables: &dyn Tables, user: &str) -> Result<Write> {
 
 fn name_key(id: &ReservationId) -> Key {
     key(format!("name#{}", id.short()), "name")
+}
+
+fn used_key(id: &ReservationId) -> Key {
+    key(name_key(id).hash, "used")
 }
 
 fn user_scope(user: &str) -> String {

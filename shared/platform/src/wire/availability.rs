@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use gpuslice_core::catalog::{DeviceKind, Sku};
 use gpuslice_core::plan::Offer;
 use gpuslice_core::time::Timestamp;
+use serde::Deserialize;
 use serde_json::Value;
 
+use super::gateway::Gateway;
 use super::row::without_nulls;
 use super::text;
 use crate::item;
@@ -27,7 +29,13 @@ pub fn key(sku: &str) -> Key {
 }
 
 /// Leaves the maintenance fields alone, and fails its condition if a later refresh has written.
-pub fn refresh(sku: &Sku, offer: &Offer, instances: Instances, observed_at: Timestamp) -> Write {
+pub fn refresh(
+    sku: &Sku,
+    offer: &Offer,
+    instances: Instances,
+    gateway: Option<&Gateway>,
+    observed_at: Timestamp,
+) -> Write {
     let etas: BTreeMap<_, _> =
         offer.size_etas.iter().map(|(size, at)| (size.to_string(), at.secs())).collect();
     let set = item! {
@@ -40,6 +48,7 @@ pub fn refresh(sku: &Sku, offer: &Offer, instances: Instances, observed_at: Time
         "running_instances": instances.running,
         "desired_capacity": instances.desired,
         "size_etas": etas,
+        "gateway": gateway,
         "last_updated_timestamp": observed_at.secs(),
         OBSERVED_AT: observed_at.millis(),
     };
@@ -78,6 +87,10 @@ impl Row {
         let reason =
             self.0.get("maintenance_reason").and_then(Value::as_str).unwrap_or("no reason given");
         (self.0.get("maintenance") == Some(&Value::Bool(true))).then(|| reason.replace("\\[", "["))
+    }
+
+    pub fn gateway(&self) -> Option<Gateway> {
+        Gateway::deserialize(self.0.get("gateway")?).ok()
     }
 
     pub fn max_reservable(&self) -> u64 {

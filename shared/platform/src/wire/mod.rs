@@ -3,7 +3,9 @@
 pub mod availability;
 pub mod disk;
 pub mod events;
+pub mod gateway;
 pub mod identity;
+mod login;
 pub mod message;
 pub mod reserve;
 pub mod row;

@@ -12,7 +12,7 @@ use gpuslice_core::time::Timestamp;
 use serde_json::{Value, json};
 
 use super::message::Message;
-use super::{escaped, excerpt, text, time};
+use super::{escaped, excerpt, login, text, time};
 use crate::item;
 use crate::ports::{Item, Key, Table, Update};
 use crate::settings::Settings;
@@ -101,6 +101,12 @@ impl Rows<'_> {
         };
         let remove: Vec<_> = old.keys().filter(is_dropped).cloned().collect();
         set.retain(|name, value| old.get(name) != Some(value));
+        // A row from before there was a gateway has other ways in than its old picture shows.
+        if let (State::Active(was), State::Active(running)) = (&before.state, &after.state)
+            && was.gateway != running.gateway
+        {
+            set.extend(without_nulls(login::attributes(after, running)));
+        }
 
         let only_waits = status(before) == "queued" && status(after) == "queued";
         let is_news = ended || !only_waits && after.history_lines < MAX_HISTORY_LINES;
@@ -164,7 +170,10 @@ impl Rows<'_> {
                     "estimated_start_at": outlook.start.map(time),
                 }
             })),
-            State::Active(running) => row.extend(self.connection(reservation, running)),
+            State::Active(running) => {
+                row.extend(active(reservation, running));
+                row.extend(login::attributes(reservation, running));
+            }
             _ => row.extend(state.ending().into_iter().flat_map(ended)),
         }
         for notice in &reservation.notices {
@@ -178,46 +187,33 @@ impl Rows<'_> {
         }
         without_nulls(row)
     }
+}
 
-    fn connection(&self, reservation: &Reservation, running: &Running) -> Item {
-        let request = &reservation.request;
-        // The client runs ssh_command in a shell: it holds only an address or a Kubernetes name.
-        let host = running
-            .placement
-            .address
-            .map_or_else(|| running.placement.node.clone(), |ip| ip.to_string());
-        let url_host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-        let jupyter_port = running.ports.jupyter.filter(|_| reservation.applied.jupyter);
-        let expiry = running.warned.map(|minutes| {
-            format!(
-                "Ends within {minutes} minutes, at {}. Save your work or extend it.",
-                running.expires
-            )
-        });
-        let epoch = |at: Timestamp| at.millis() as f64 / 1000.0;
-        item! {
-            "launched_at": time(running.launched),
-            "expires_at": time(running.expires),
-            "ssh_command": format!("ssh -p {} dev@{host}", running.ports.ssh),
-            "node_ip": host,
-            "ssh_port": running.ports.ssh,
-            "pod_ip": running.pod_ip,
-            "fqdn": self.settings.fqdn_domain.as_ref().map(|domain| format!("{}.{domain}", request.id)),
-            "jupyter_port": jupyter_port,
-            // The URL is all that the client prints, so its fragment says where the token is.
-            "jupyter_url": jupyter_port.map(|port| format!("http://{url_host}:{port}/#for-the-token-run-gpu-dev-jupyter-url-in-the-box")),
-            "warning": running.trouble.as_ref().or(expiry.as_ref()).map(|warning| text(warning)),
-            "oom_count": running.oom.as_ref().map(|oom| oom.count),
-            "last_oom_at": running.oom.as_ref().map(|oom| time(oom.last)),
-            "oom_container": running.oom.as_ref().map(|_| crate::objects::BOX_CONTAINER),
-            "trace_data": request.client.trace_start.map(|start| json!({
-                "cli_start": start,
-                "sqs_received": epoch(request.arrived),
-                "request_recorded": epoch(request.recorded),
-                "devices_claimed": epoch(running.claimed),
-                "box_ready": epoch(running.launched),
-            })),
-        }
+fn active(reservation: &Reservation, running: &Running) -> Item {
+    let request = &reservation.request;
+    let expiry = running.warned.map(|minutes| {
+        format!(
+            "Ends within {minutes} minutes, at {}. Save your work or extend it.",
+            running.expires
+        )
+    });
+    let epoch = |at: Timestamp| at.millis() as f64 / 1000.0;
+    item! {
+        "launched_at": time(running.launched),
+        "expires_at": time(running.expires),
+        "node_ip": running.placement.address,
+        "pod_ip": running.pod_ip,
+        "warning": running.trouble.as_ref().or(expiry.as_ref()).map(|warning| text(warning)),
+        "oom_count": running.oom.as_ref().map(|oom| oom.count),
+        "last_oom_at": running.oom.as_ref().map(|oom| time(oom.last)),
+        "oom_container": running.oom.as_ref().map(|_| crate::objects::BOX_CONTAINER),
+        "trace_data": request.client.trace_start.map(|start| json!({
+            "cli_start": start,
+            "sqs_received": epoch(request.arrived),
+            "request_recorded": epoch(request.recorded),
+            "devices_claimed": epoch(running.claimed),
+            "box_ready": epoch(running.launched),
+        })),
     }
 }
 
@@ -306,9 +302,8 @@ fn with_notes(line: &str, reservation: &Reservation, placement: &Placement) -> S
             "--spot does not choose the machine here: the operator decides which groups are spot.",
         );
     }
-    if reservation.wanted.jupyter && reservation.inherited_pod.is_none() {
-        sentences.push("For Jupyter's token, run gpu-dev-jupyter-url in the box.");
-    }
+    let advice: Vec<_> = login::advice(reservation).collect();
+    sentences.extend(advice.iter().map(String::as_str));
     sentences.join(" ")
 }
 

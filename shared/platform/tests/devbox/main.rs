@@ -20,7 +20,6 @@ const ID: &str = "aaaaaaaa-1";
 const POD: &str = "pods/gpu-dev-aaaaaaaa";
 const SECRET: &str = "secrets/gpu-dev-aaaaaaaa-1-1";
 const SSH: &str = "services/gpu-dev-aaaaaaaa-ssh";
-const JUPYTER: &str = "services/gpu-dev-aaaaaaaa-jupyter";
 
 /// Two H100s for ada, unless a test says otherwise.
 #[derive(Clone)]
@@ -103,7 +102,7 @@ impl Case {
     }
 
     fn update(&self, cluster: &Namespace) -> Result<Option<u16>> {
-        self.template().update(cluster, self.spec()).now_or_never().unwrap()
+        self.template().update(cluster, self.spec(), 22).now_or_never().unwrap()
     }
 
     fn made(&self) -> Namespace {

@@ -22,11 +22,11 @@ fn is_gated(pod: &Value) -> bool {
 }
 
 #[test]
-fn usual_box_takes_four_calls() {
+fn usual_box_takes_three_calls_and_no_node_port() {
     let cluster = Case::new().made();
 
-    assert_eq!(cluster.paths(), [POD, SECRET, SSH]);
-    assert_eq!(cluster.calls.get(), 4);
+    assert_eq!(cluster.paths(), [POD, SECRET]);
+    assert_eq!(cluster.calls.get(), 3);
     let owner = &cluster.at(POD)["metadata"]["ownerReferences"][0];
     assert_eq!(owner["uid"], cluster.at(SECRET)["metadata"]["uid"]);
 }
@@ -85,9 +85,10 @@ fn pod_of_another_reservation_or_attempt_is_never_adopted() {
 
 #[test]
 fn service_that_awaits_collection_holds_the_next_pod_back() {
-    let cluster = Case::new().made();
+    let on_host = Case::new().with(|case| case.settings.host_network = HostNetwork::Always);
+    let cluster = on_host.made();
     cluster.objects.borrow_mut().remove(POD);
-    let retry = Case::new().with(|case| case.reservation.attempt = 2);
+    let retry = on_host.with(|case| case.reservation.attempt = 2);
 
     assert!(matches!(retry.provision(&cluster), Err(Fault::Passing(_))));
     assert!(is_gated(&cluster.at(POD)));
@@ -102,8 +103,8 @@ fn provision_catches_up_with_an_edit_made_meanwhile() {
 
     let ports = at_revision(1, true).provision(&cluster).unwrap();
 
-    let line = format!("8888 http://192.0.2.1:{}\n", ports.jupyter.unwrap());
-    assert_eq!(cluster.at(SECRET)["stringData"]["jupyter"], line);
+    assert_eq!(ports.jupyter, Some(8888));
+    assert_eq!(cluster.at(SECRET)["stringData"]["jupyter"], "8888 http://localhost:8888\n");
 }
 
 #[test]
@@ -120,12 +121,17 @@ fn update_rewrites_the_files_and_touches_the_pod() {
 }
 
 #[test]
-fn switching_jupyter_off_closes_its_port() {
-    let cluster = at_revision(0, true).made();
+fn jupyter_keeps_its_port_for_as_long_as_it_stays_on() {
+    let on_host = |case: Case| case.with(|case| case.settings.host_network = HostNetwork::Always);
+    let cluster = Namespace::default();
+    let ports = on_host(at_revision(0, true)).provision(&cluster).unwrap();
+    let line = format!("{0} http://localhost:{0}\n", ports.ssh - 10_000);
 
-    at_revision(1, false).update(&cluster).unwrap();
+    at_revision(1, true).update(&cluster).unwrap();
+    assert_eq!(cluster.at(SECRET)["stringData"]["jupyter"], line);
 
-    assert_eq!(cluster.paths(), [POD, SECRET, SSH]);
+    at_revision(2, false).update(&cluster).unwrap();
+    assert_eq!(cluster.at(SECRET)["stringData"]["jupyter"], "\n");
 }
 
 proptest! {
@@ -142,7 +148,7 @@ proptest! {
         let (cluster, template) = (cases[0].made(), cases[0].template());
         *cluster.delays.borrow_mut() = delays;
 
-        let mut race = Box::pin(join_all(cases.iter().map(|c| template.update(&cluster, c.spec()))));
+        let mut race = Box::pin(join_all(cases.iter().map(|c| template.update(&cluster, c.spec(), 22))));
         let answers = std::iter::repeat_with(|| race.as_mut().now_or_never()).flatten().next().unwrap();
         // One that lost too often is told to try again.
         let port = answers[3].clone().or_else(|_| {
@@ -153,10 +159,7 @@ proptest! {
         let files = &cluster.at(SECRET)["stringData"];
         prop_assert_eq!(&files["expires"], "3\n");
         prop_assert_eq!(port.is_some(), switches[3]);
-        let line = port.map(|port| format!("8888 http://192.0.2.1:{port}")).unwrap_or_default();
+        let line = port.map(|port| format!("{port} http://localhost:{port}")).unwrap_or_default();
         prop_assert_eq!(&files["jupyter"], &(line + "\n"));
-        if let Some(port) = port {
-            prop_assert_eq!(&cluster.at(JUPYTER)["spec"]["ports"][0]["nodePort"], port);
-        }
     }
 }

@@ -1,4 +1,5 @@
 mod identity;
+mod login;
 mod messages;
 mod rows;
 mod settings;

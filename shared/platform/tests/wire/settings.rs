@@ -71,3 +71,19 @@ fn pods_are_ranked_on_eks_unless_the_operator_says_otherwise() {
     assert!(!ranks(&[("EKS_CLUSTER", "gpus"), ("RANKED_PODS", "false")]));
     assert!(!ranks(&[]));
 }
+
+#[test]
+fn a_gateway_can_carry_nothing_into_a_shell_or_an_ssh_file() {
+    for value in ["-oProxyCommand=id", "a b", "a'b", "a\nHost *", "me@host", "host:0", "host:ssh"] {
+        let error = settings(&[("GPUSLICE_GATEWAY", value)]).unwrap_err().to_string();
+        assert!(error.contains("GPUSLICE_GATEWAY"), "{error}");
+    }
+    let key = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA";
+    let read = |text: &str| settings(&[("GPUSLICE_GATEWAY_HOST_KEY", text)]);
+
+    assert!(read("ssh-ed25519 nonsense").is_err());
+    assert_eq!(
+        read(&format!("{key} a comment")).unwrap().gateway_host_key.unwrap().to_string(),
+        key
+    );
+}

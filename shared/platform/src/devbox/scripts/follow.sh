@@ -98,7 +98,7 @@ follow_jupyter() {
     # On the command line, the token outranks any configuration that would turn it off. Jupyter
     # prints it, so its log stays in the box.
     (cd /workspace && exec_as_dev "$BOX_FILES/login.sh" -lc 'exec "$@"' dev \
-        jupyter-lab --no-browser --ip=0.0.0.0 --port="$port" --ServerApp.port_retries=0 \
+        jupyter-lab --no-browser --ip=127.0.0.1 --port="$port" --ServerApp.port_retries=0 \
         --IdentityProvider.token="$token" --ServerApp.token="$token") \
         </dev/null >"$BOX_STATE/jupyter.log" 2>&1 &
     jupyter_pid=$! jupyter_not_before=$((EPOCHSECONDS + JUPYTER_RETRY_SECONDS))

@@ -1,6 +1,6 @@
 #!/opt/gpuslice/bin/sh
 # shellcheck shell=busybox
-# gpu-dev-jupyter-url: prints Jupyter's address with its token, once Jupyter answers.
+# gpu-dev-jupyter-url: prints Jupyter's address inside the box, with its token, once it answers.
 # shellcheck source=common.sh
 . /etc/gpuslice/box/common.sh
 
