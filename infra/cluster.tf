@@ -53,6 +53,7 @@ locals {
     vpc_id       = local.eks.vpc_config[0].vpc_id
   }
   cluster_security_group_id = local.eks.vpc_config[0].cluster_security_group_id
+  node_security_group_ids   = concat([local.cluster_security_group_id], var.node_security_group_ids)
 
   subnets = var.new_cluster != null ? module.new_cluster[0].subnets : {
     for kind, ids in { public = var.public_subnet_ids, private = var.private_subnet_ids } :

@@ -3,13 +3,17 @@
 MANAGE = python3 infra/manage.py
 VARS_OPTION = $(if $(VARS),--vars '$(VARS)')
 
-.PHONY: infra-check package deploy deploy-plan deploy-env image test-deploy
+.PHONY: infra-check package wheel deploy deploy-plan deploy-env image test-deploy
 
 infra-check: ## Check the OpenTofu code: fmt, validate, tflint and its tests
 	@$(MANAGE) check
 
-package: ## Build the functions' zips [VARS=FILE for its catalog and pod overlay]
+package: ## Build the zips, the gateway's image and the wheel [VARS=FILE for its catalog and pod overlay]
 	@$(MANAGE) $(VARS_OPTION) package
+	@$(MANAGE) wheel
+
+wheel: ## Build only the wheel of the gpuslice command, for pip and uv
+	@$(MANAGE) wheel
 
 deploy: ## Make or update everything in AWS: VARS=FILE [YES=1 to not be asked]
 	@$(MANAGE) $(VARS_OPTION) deploy $(if $(filter 1,$(YES)),--yes)

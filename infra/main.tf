@@ -8,7 +8,7 @@ locals {
   # IDs in var.settings, such as those of another account's role, are trusted as well.
   trusted = { for name, ids in module.people.settings : name => join(",", compact([ids, lookup(var.settings, name, "")])) }
 
-  settings = merge(local.trusted, module.cluster_setup.settings, {
+  settings = merge(local.trusted, module.cluster_setup.settings, module.gateway.settings, {
     GPUSLICE_EKS_CLUSTER  = local.cluster.name
     GPUSLICE_EKS_ENDPOINT = local.cluster.endpoint
     GPUSLICE_EKS_CA       = local.cluster.ca
@@ -87,9 +87,24 @@ module "node_groups" {
   allow_mig_reboot   = var.allow_mig_reboot
   cluster            = local.cluster
   subnets            = local.subnets
-  security_group_ids = concat([local.cluster_security_group_id], var.node_security_group_ids)
-  ssh_cidrs          = var.ssh_cidrs
+  security_group_ids = local.node_security_group_ids
   tags               = var.tags
+}
+
+module "gateway" {
+  source = "./modules/gateway"
+
+  name                  = "${local.function_prefix}-gateway"
+  options               = var.gateway
+  ssh_cidrs             = var.ssh_cidrs
+  cluster               = local.cluster
+  subnets               = local.subnets
+  security_group_ids    = local.node_security_group_ids
+  box_security_group_id = module.node_groups.security_group_id
+  box_namespace         = module.cluster_setup.settings.GPUSLICE_NAMESPACE
+  image_dir             = "${var.package_dir}/gateway"
+  alarm                 = { topic_arn = module.control_plane.alarm_topic_arn, enabled = var.paused != true }
+  tags                  = var.tags
 }
 
 module "shared_storage" {

@@ -19,11 +19,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import gateway_image
+
 INFRA = Path(__file__).resolve().parent
 ROOT = INFRA.parent
 TARGET_DIR = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 PACKAGE_DIR = TARGET_DIR / "lambda"
+WHEEL_DIR = TARGET_DIR / "wheels"
 FUNCTIONS = list(json.loads((INFRA / "schema/triggers.json").read_text())["functions"])
+GATEWAY = "gpuslice-gateway"
 TOOLS = {
     "opentofu": [
         "conda",
@@ -32,8 +36,11 @@ TOOLS = {
         "terraform-provider-aws=6.46.0",
         "terraform-provider-kubernetes=3.1.0",
         "terraform-provider-helm=3.1.2",
+        "terraform-provider-tls=4.3.0",
     ],
     "cargo-lambda": ["pip", "cargo-lambda==1.9.2", "ziglang==0.17.1"],
+    "maturin": ["pip", "maturin==1.17.3", "ziglang==0.17.1"],
+    "glibc": ["conda", "sysroot_linux-64=2.34"],
     "awscli": ["pip", "awscli==1.46.2"],
 }
 # New roles and access entries take some seconds to work.
@@ -163,15 +170,34 @@ def package(deployment: Deployment | None, scratch: Path) -> None:
         for own, shipped in [(deployment.catalog, catalog), (deployment.pod_overlay, pod_overlay)]:
             if own:
                 shutil.copyfile(own, shipped)
+    includes = [f"--include={file.name}:{file}" for file in (catalog, pod_overlay)]
+    build_for_aws(FUNCTIONS, "--output-format=zip", f"--lambda-dir={PACKAGE_DIR}", *includes)
+    package_gateway(scratch)
+    print(f"The zips and the gateway's image are in {PACKAGE_DIR}", flush=True)
+
+
+def build_for_aws(programs: list[str], *options: str) -> None:
     use("cargo-lambda")
     run(
-        *["cargo", "lambda", "build", "--release", "--x86-64", "--output-format=zip"],
+        *["cargo", "lambda", "build", "--release", "--x86-64", *options],
         "--disable-optimizations",  # Cargo.toml has the profile.
-        *["--workspace", *(f"--bin={function}" for function in FUNCTIONS)],
-        f"--lambda-dir={PACKAGE_DIR}",
-        *(f"--include={file.name}:{file}" for file in (catalog, pod_overlay)),
+        *["--workspace", *(f"--bin={program}" for program in programs)],
     )
-    print(f"The zips are in {PACKAGE_DIR}", flush=True)
+
+
+def package_gateway(scratch: Path) -> None:
+    """It is no function, but building it as one shares their compiled libraries."""
+    build_for_aws([GATEWAY], f"--lambda-dir={scratch}")
+    glibc = use("glibc") / "x86_64-conda-linux-gnu/sysroot/lib64"
+    gateway_image.write_layout(scratch / GATEWAY / "bootstrap", glibc, PACKAGE_DIR / "gateway")
+
+
+def package_wheel() -> None:
+    """Zig links it against an old glibc. Its own folder keeps that from undoing other builds."""
+    use("maturin")
+    shutil.rmtree(WHEEL_DIR, ignore_errors=True)
+    places = [f"--target-dir={TARGET_DIR / 'maturin'}", f"--out={WHEEL_DIR}"]
+    run("maturin", "build", "--release", "--zig", *places, cwd=ROOT / "cli")
 
 
 def deploy(deployment: Deployment, approved: bool) -> None:
@@ -221,7 +247,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("tools", help="install the tools, which is otherwise done on first use")
     commands.add_parser("check", help="fmt, validate, tflint and tests")
-    commands.add_parser("package", help="build the zips")
+    commands.add_parser("package", help="build the zips and the gateway's image")
+    commands.add_parser("gateway", help="build only the gateway's image")
+    commands.add_parser("wheel", help="build the wheel of the gpuslice command")
     deploying = commands.add_parser("deploy", help="package, apply and ship the zips")
     deploying.add_argument("--yes", action="store_true", help="do not ask before applying")
     commands.add_parser("image", help="build and push the default dev image")
@@ -239,6 +267,10 @@ def main() -> None:
             check(scratch)
         elif args.command == "package":
             package(deployment, scratch)
+        elif args.command == "gateway":
+            package_gateway(scratch)
+        elif args.command == "wheel":
+            package_wheel()
         elif deployment is None:
             sys.exit("Name your variables file, as in VARS=team.tfvars. See infra/examples.")
         elif args.command == "deploy":

@@ -14,6 +14,11 @@ output "functions" {
   value       = module.control_plane.function_names
 }
 
+output "gateway_dns_name" {
+  description = "The load balancer's own name, for the CNAME record of gateway.hostname."
+  value       = module.gateway.dns_name
+}
+
 output "policy_arns" {
   description = "The policies for users and operators, for roles that OpenTofu cannot attach them to."
   value       = module.control_plane.policy_arns

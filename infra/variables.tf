@@ -55,12 +55,32 @@ variable "delegate_roles" {
 }
 
 variable "ssh_cidrs" {
-  description = "The only IPv4 networks that can reach boxes."
+  description = "The only IPv4 networks that can reach the gateway, and so the boxes."
   type        = set(string)
 
   validation {
     condition     = length(var.ssh_cidrs) > 0 && alltrue([for cidr in var.ssh_cidrs : can(cidrnetmask(cidr))])
     error_message = "ssh_cidrs needs at least one IPv4 network, such as \"203.0.113.0/24\". One address ends in /32."
+  }
+}
+
+# Typed in modules/gateway.
+variable "gateway" {
+  description = "The SSH gateway's load balancer and nodes."
+  type        = any
+  default     = {}
+
+  validation {
+    condition     = try(length(setsubtract(keys(var.gateway), ["internal", "hostname", "port", "instance_type"])) == 0, false)
+    error_message = "gateway's fields are internal, hostname, port and instance_type."
+  }
+  validation {
+    condition     = can(regex("^[[:alnum:]][[:alnum:].-]{0,252}$", try(coalesce(var.gateway.hostname), "unset")))
+    error_message = "gateway.hostname is a DNS name, with no scheme or port, such as \"gpu.example.com\"."
+  }
+  validation {
+    condition     = try(tonumber(regex("^[1-9][0-9]*$", try(coalesce(var.gateway.port), 22))) <= 65535, false)
+    error_message = "gateway.port is a number from 1 to 65535."
   }
 }
 
@@ -195,7 +215,7 @@ variable "image" {
 # A function ignores a variable that it does not know, so a misspelt limit would limit nobody.
 locals {
   open_settings = formatlist("GPUSLICE_%s", concat(
-    ["USER_ROLES", "IAM_USERS", "DELEGATES", "GPU_LIMITS", "GITHUB_URL", "HOST_NETWORK", "RANKED_PODS", "FQDN_DOMAIN", "DISK_GIB"],
+    ["USER_ROLES", "IAM_USERS", "DELEGATES", "GPU_LIMITS", "GITHUB_URL", "HOST_NETWORK", "RANKED_PODS", "DISK_GIB"],
     var.shared_storage ? [] : ["SHARED_STORAGE_CLASS"],
     formatlist("%s_SECONDS", [
       "STARTUP", "GRACE", "RESLICE", "GROUP", "QUEUED", "PREPARING", "UNSCHEDULABLE", "IMAGE_PULL",
@@ -281,7 +301,7 @@ variable "state_file" {
 }
 
 variable "package_dir" {
-  description = "Where `make package` left the zips."
+  description = "Where `make package` left the zips and the gateway's image."
   type        = string
   default     = "../target/lambda"
 }

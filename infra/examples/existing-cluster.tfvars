@@ -8,15 +8,18 @@ already_installed  = ["eks-pod-identity-agent"]
 
 user_roles     = ["ml-engineer"]
 operator_roles = ["gpu-operator"]
-ssh_cidrs      = ["10.0.0.0/8", "203.0.113.0/24"]
+ssh_cidrs      = ["10.0.0.0/8"]
 shared_storage = true
+
+# Users come in over a VPN. The name is a CNAME record for the output gateway_dns_name.
+gateway = { internal = true, hostname = "gpu.example.com" }
 
 settings = {
   GPUSLICE_GPU_LIMITS = "*=16"
 }
 
 node_groups = {
-  # Whole nodes with all 32 EFA cards, in a private subnet.
+  # Whole nodes with all 32 EFA cards.
   h100-cr0 = { size = 2, capacity_reservation_id = "cr-0aaaaaaaaaaaaaaa1", zone = "us-east-2a" }
 
   # 32 slices.

@@ -14,6 +14,6 @@ node_groups = {
   t4       = { max_size = 4 }
   cpu-spot = { max_size = 2, spot = true }
 
-  # Sliced to suit the queue. Without EFA it can have a public address.
-  h100 = { max_size = 1, on_demand_slicing = true, efa_cards = 0 }
+  # Sliced to suit the queue.
+  h100 = { max_size = 1, on_demand_slicing = true }
 }

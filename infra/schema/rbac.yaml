@@ -1,7 +1,7 @@
-# What each function may do in Kubernetes, and who may reach a box. OpenTofu and the sandbox both
-# apply this file. A function's identity is in the group gpuslice:<function>; people who run the
-# gpuslice command are in gpuslice:operator. OpenTofu swaps the two namespaces for the configured
-# ones.
+# What the functions and the gateway may do in Kubernetes, and who may reach a box. OpenTofu and the
+# sandbox both apply this file. A function's identity is in the group gpuslice:<function>; people
+# who run the gpuslice command are in gpuslice:operator. OpenTofu swaps the namespaces gpu-dev and
+# gpu-operator for the configured ones.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -174,9 +174,44 @@ roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpuslic
 subjects:
   - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "gpuslice:operator" }
 ---
-# Anyone may knock at SSH and Jupyter, which both authenticate; nothing else comes in, and nothing
-# goes out to the instance metadata service. It is one policy for all boxes because EKS's agent
-# treats every gpu-dev-<id8> pod as one identity.
+# The gateway has a namespace of its own, since the functions can read the boxes' Secrets.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpuslice-gateway
+  labels: { pod-security.kubernetes.io/enforce: restricted }
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gateway
+  namespace: gpuslice-gateway
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuslice-find-boxes
+  namespace: gpu-dev
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuslice-find-boxes
+  namespace: gpu-dev
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpuslice-find-boxes }
+subjects:
+  - { kind: ServiceAccount, name: gateway, namespace: gpuslice-gateway }
+---
+# Only SSH comes in, and nothing goes out to the instance metadata service. SSH is open to the whole
+# cluster, since any pod could reach it through the gateway anyway. There is one policy for all
+# boxes because EKS's agent treats every gpu-dev-<id8> pod as one identity.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -187,11 +222,11 @@ spec:
     matchLabels: { app: gpu-dev-pod }
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{ protocol: TCP, port: 22 }, { protocol: TCP, port: 8888 }]
+    - ports: [{ protocol: TCP, port: 22 }]
   egress:
     - to:
+        # No IPv6 block: on an IPv4 cluster, EKS's agent cannot load one that has an exception.
         - ipBlock: { cidr: 0.0.0.0/0, except: [169.254.169.254/32] }
-        - ipBlock: { cidr: "::/0", except: ["fd00:ec2::254/128"] }
         # Some engines match pods only by selector.
         - namespaceSelector:
             matchLabels: { kubernetes.io/metadata.name: kube-system }

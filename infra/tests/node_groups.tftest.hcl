@@ -14,7 +14,6 @@ variables {
   allow_mig_reboot   = false
   cluster            = { name = "c", version = "1.34", endpoint = "https://c.example", ca = "Y2E=", service_cidr = "172.20.0.0/16", vpc_id = "vpc-1" }
   security_group_ids = ["sg-1"]
-  ssh_cidrs          = ["203.0.113.0/24"]
   tags               = {}
   subnets = {
     public  = { us-east-2a = ["public-a"], us-east-2b = ["public-b"], us-east-2c = ["public-c"] }
@@ -51,7 +50,7 @@ run "groups_follow_the_catalog_and_their_overrides" {
     mig_presets = run.presets.models
     groups = {
       t4-small = { max_size = 3, spot = true, zone = "us-east-2b", labels = { nsight = "true" } }
-      cpu-arm  = { size = 1 }
+      cpu-arm  = { size = 1, public = true }
       h100-cr0 = { size = 2, capacity_reservation_id = "cr-1", zone = "us-east-2b" }
       h100-cr1 = { size = 1, mig_profile = "all-balanced", on_demand_slicing = true, efa_cards = 0 }
       h200-cr0 = { instance_type = "p5en.48xlarge", efa_cards = 16, capacity_reservation_id = "cr-2", capacity_block = true, zone = "us-east-2a" }
@@ -99,9 +98,9 @@ run "groups_follow_the_catalog_and_their_overrides" {
 
   assert {
     condition = { for key, group in aws_autoscaling_group.this : key => join(" ", group.vpc_zone_identifier) } == {
-      cpu-arm = "public-a public-b", h100-cr0 = "private-b", h100-cr1 = "public-a public-b", h200-cr0 = "private-a", t4-small = "public-b"
+      cpu-arm = "public-a public-b", h100-cr0 = "private-b", h100-cr1 = "private-a private-b", h200-cr0 = "private-a", t4-small = "private-b"
     }
-    error_message = "Several cards need a private subnet, a reservation its zone, and every group a zone that has its type."
+    error_message = "A group is private unless it asks not to be, and is in a zone that has its reservation and its type."
   }
 
   assert {
@@ -120,11 +119,6 @@ run "groups_follow_the_catalog_and_their_overrides" {
       [for template in aws_launch_template.this : template.metadata_options[0].http_tokens == "required" && template.metadata_options[0].http_put_response_hop_limit == 1],
     ))
     error_message = "Nodes need scale-in protection, no zone rebalancing, and IMDSv2 with one hop."
-  }
-
-  assert {
-    condition     = [for rule in aws_vpc_security_group_ingress_rule.users : rule.cidr_ipv4] == ["203.0.113.0/24"]
-    error_message = "Boxes must be open only to ssh_cidrs."
   }
 }
 

@@ -24,15 +24,14 @@ resource "aws_security_group" "nodes" {
   vpc_id      = var.cluster.vpc_id
 }
 
-# SSH and Jupyter are NodePorts.
-resource "aws_vpc_security_group_ingress_rule" "users" {
-  for_each = var.ssh_cidrs
+# A deployment from before the gateway has this rule for its boxes' NodePorts. It stays for as long
+# as those boxes run, and CHANGELOG.md says how to revoke it then.
+removed {
+  from = aws_vpc_security_group_ingress_rule.users
 
-  security_group_id = aws_security_group.nodes.id
-  cidr_ipv4         = each.value
-  ip_protocol       = "tcp"
-  from_port         = 30000
-  to_port           = 32767
+  lifecycle {
+    destroy = false
+  }
 }
 
 # EFA traffic has no IP address, so it passes only rules that name the group, in both directions.

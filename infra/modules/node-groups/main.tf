@@ -31,16 +31,21 @@ locals {
   }
   other_cards = { for key, indexes in local.efa_indexes : key => [for index in indexes : index if index > 0] }
 
-  # EC2 gives no public address to an instance that starts with several interfaces.
-  public = {
-    for key, group in local.groups : key => coalesce(group.public, length(local.other_cards[key]) == 0 && length(var.subnets.public) > 0)
-  }
-  subnets = {
+  usable_subnets = {
     for key, group in local.groups : key => {
-      for zone, ids in var.subnets[local.public[key] ? "public" : "private"] : zone => ids
-      if zone == coalesce(group.zone, zone) && contains(data.aws_ec2_instance_type_offerings.this[key].locations, zone)
+      for kind, zones in var.subnets : kind => {
+        for zone, ids in zones : zone => ids
+        if zone == coalesce(group.zone, zone) && contains(data.aws_ec2_instance_type_offerings.this[key].locations, zone)
+      }
     }
   }
+  # Users come in through the gateway, so a node is public only if it has no other way out. EC2
+  # gives no public address to an instance that starts with several interfaces.
+  public = {
+    for key, usable in local.usable_subnets :
+    key => coalesce(local.groups[key].public, length(usable.private) == 0 && length(usable.public) > 0 && length(local.other_cards[key]) == 0)
+  }
+  subnets = { for key, usable in local.usable_subnets : key => usable[local.public[key] ? "public" : "private"] }
 
   # Scaling reads from these what an empty group's nodes would offer.
   scaling_tags = {

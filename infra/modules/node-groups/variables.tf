@@ -80,11 +80,6 @@ variable "security_group_ids" {
   type        = list(string)
 }
 
-variable "ssh_cidrs" {
-  description = "Who can reach the boxes."
-  type        = set(string)
-}
-
 variable "tags" {
   description = "For groups, instances and root volumes, which the provider's default tags do not reach."
   type        = map(string)

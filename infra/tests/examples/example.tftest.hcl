@@ -28,11 +28,14 @@ mock_provider "aws" {
   mock_resource "aws_launch_template" { defaults = { id = "lt-1" } }
   mock_resource "aws_lambda_function" { defaults = { arn = "arn:aws:lambda:us-east-2:123456789012:function:mock" } }
   mock_resource "aws_cloudwatch_event_rule" { defaults = { arn = "arn:aws:events:us-east-2:123456789012:rule/mock" } }
+  mock_resource "aws_lb" { defaults = { arn = "arn:aws:elasticloadbalancing:us-east-2:123456789012:loadbalancer/net/mock/1", dns_name = "mock.example" } }
+  mock_resource "aws_lb_target_group" { defaults = { arn = "arn:aws:elasticloadbalancing:us-east-2:123456789012:targetgroup/mock/1" } }
   mock_resource "aws_sns_topic" { defaults = { arn = "arn:aws:sns:us-east-2:123456789012:mock" } }
 }
 
 mock_provider "helm" {}
 mock_provider "kubernetes" {}
+mock_provider "tls" {}
 
 run "the_example_plans" {
   command = plan
