@@ -1,9 +1,21 @@
-.PHONY: test-box
+.PHONY: test-box up-box bench-gateway box-parts
 
 BOX_TESTS ?= tests/box
 
-# The boxes use the host network, so the whole test runs in a network that has only loopback.
-test-box: tools build ## Log in to real boxes, on a real kubelet and containerd (needs root)
-	@[ "$$(id -u)" = 0 ] || { echo "make test-box runs a kubelet, which needs root." >&2; exit 1; }
-	ip=$$($(PYTHON) -m box.debian) && SANDBOX_PROFILE='$(PROFILE)' unshare --net \
-		sh -c '"$$0" link set lo up && exec env "$$@"' "$$ip" $(PYTEST) $(BOX_TESTS)
+# Runs the command that follows in a new network namespace, which has only loopback.
+IN_OWN_NETWORK = ip=$$($(PYTHON) -m box.debian) && \
+	unshare --net sh -c '"$$0" link set lo up && exec env "$$@"' "$$ip"
+
+test-box: box-parts ## Log in to real boxes, on real nodes and through the gateway (needs root)
+	$(IN_OWN_NETWORK) SANDBOX_PROFILE='$(PROFILE)' $(PYTEST) $(BOX_TESTS)
+
+up-box: box-parts ## Start the sandbox with real nodes, and leave it up (needs root)
+	@$(IN_OWN_NETWORK) $(PYTHON) -m box --directory '$(SANDBOX)' --profile '$(PROFILE)' up
+
+bench-gateway: box-parts ## Measure the gateway beside a direct connection (needs root)
+	@$(IN_OWN_NETWORK) $(PYTHON) -m box --profile '$(PROFILE)' bench
+
+box-parts:
+	@[ "$$(id -u)" = 0 ] || { echo "Real nodes run a kubelet, which needs root." >&2; exit 1; }
+	$(MAKE) --no-print-directory tools build wheel
+	@$(MANAGE) gateway

@@ -1,9 +1,10 @@
-"""What the real node needs from Debian: its programs, and root file systems for the test images.
+"""What real nodes need: their programs, and root file systems for the test images.
 
 Everything is unpacked into the tools' cache; nothing is installed on the machine.
 Run with a network, this file installs it all and prints the path of an `ip` command.
 """
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,11 @@ from sandbox import tools
 
 TOOLKIT_SCRIPT = Path(__file__).parents[2] / "image/toolkit.sh"
 PROGRAMS = ["containerd", "runc", "containernetworking-plugins", "mmdebstrap"]
+NETWORK_TOOLS = {"ip": "bin/ip", "nft": "usr/sbin/nft"}
+NETWORK_PACKAGES = [
+    *("iproute2", "libbpf1", "libelf1", "libbsd0", "libmd0", "libmnl0"),
+    *("nftables", "libnftables1", "libnftnl11", "libxtables12", "libjansson4", "libedit2"),
+]
 SUITE = "bookworm"
 
 
@@ -33,6 +39,31 @@ def _unpack(packages: list[str], into: Path) -> None:
 def programs() -> Path:
     """A prefix with containerd, ctr, runc and the CNI plugins."""
     return tools.once("box-programs", PROGRAMS, lambda prefix: _unpack(PROGRAMS, prefix))
+
+
+def network_tools() -> Path:
+    """A folder with ip and nft, which find their own libraries."""
+
+    def install(prefix: Path) -> None:
+        _unpack(NETWORK_PACKAGES, prefix / "root")
+        libraries = ":".join(f"{prefix}/root/{usr}lib/x86_64-linux-gnu" for usr in ("", "usr/"))
+        for name, program in NETWORK_TOOLS.items():
+            command = f'LD_LIBRARY_PATH="{libraries}" exec "{prefix}/root/{program}" "$@"'
+            (prefix / name).write_text(f"#!/bin/sh\n{command}\n")
+            (prefix / name).chmod(0o755)
+
+    return tools.once("box-network", NETWORK_PACKAGES, install)
+
+
+def cluster_tools() -> Path:
+    return tools.conda("box-cluster", ["kubernetes-node=1.34.3", "coredns=1.8.4"]) / "bin"
+
+
+@functools.cache
+def search_path() -> str:
+    """A PATH with all of these programs."""
+    folders = [network_tools(), cluster_tools(), programs() / "usr/bin", programs() / "usr/sbin"]
+    return ":".join([*map(str, folders), "/usr/sbin:/usr/bin:/sbin:/bin"])
 
 
 def layers() -> Path:
@@ -60,14 +91,10 @@ def jupyter() -> Path:
     return tools.pip("jupyter", ["jupyterlab==4.4.10"])
 
 
-def user_tools() -> Path:
-    """What the stock client needs on the user's machine."""
-    return tools.conda("ssh", ["openssh=10", "rsync=3.4"]) / "bin"
-
-
 if __name__ == "__main__":
     if not shutil.which("apt-get"):
         raise SystemExit("make test-box builds its images with apt, so it needs Debian 12.")
     jupyter()
-    user_tools()
-    print(layers() / "toolkit/opt/gpuslice/bin/ip")
+    layers()
+    search_path()
+    print(network_tools() / "ip")

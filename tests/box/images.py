@@ -7,7 +7,8 @@ import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from sandbox import Json
+from sandbox import Json, SandboxError
+from sandbox.instance import TARGET_DIR
 
 from . import debian
 
@@ -19,6 +20,9 @@ ORDINARY = f"{REGISTRY}/ordinary:test"
 # No C library, no /etc and no shell.
 EMPTY = f"{REGISTRY}/empty:test"
 PAUSE = f"{REGISTRY}/pause:test"
+# The very image that `make deploy` pushes.
+GATEWAY = f"{REGISTRY}/gateway:test"
+ARCHIVES = ("images.tar", "gateway.tar")
 
 SYSTEM_PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 ARCHITECTURE = "amd64"
@@ -67,6 +71,18 @@ def write_all(directory: Path, extra_path: Path) -> None:
         )
     files["manifest.json"] = json.dumps(manifest).encode()
     (directory / "images.tar").write_bytes(_files_layer(files))
+    (directory / "gateway.tar").write_bytes(_gateway_archive())
+
+
+def _gateway_archive() -> bytes:
+    layout = TARGET_DIR / "lambda/gateway"
+    if not layout.exists():
+        raise SandboxError(f"{layout} is missing: run `make package`")
+    found = (file for file in layout.rglob("*") if file.is_file())
+    files = {str(file.relative_to(layout)): file.read_bytes() for file in found}
+    index = json.loads(files["index.json"])
+    index["manifests"][0]["annotations"] = {"io.containerd.image.name": GATEWAY}
+    return _files_layer(files | {"index.json": json.dumps(index).encode()})
 
 
 def _folder_layer(folder: Path) -> bytes:

@@ -1,28 +1,32 @@
-"""A real kubelet and containerd, joined to a sandbox's cluster in namespaces of their own."""
+"""Real nodes: containerd, a kubelet, kube-proxy and the CNI's bridge, in namespaces of their own."""
 
 import json
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox import SandboxError, aws, control_plane, tools
-from sandbox.instance import NAMESPACE, Sandbox
+from sandbox import Json, control_plane, fleet
+from sandbox.instance import Sandbox
 from sandbox.kube import is_ready
-from sandbox.processes import free_ports, wait_for
 
-from . import debian, images
+from . import debian, images, network
+from .network import Host
 
-# A kubelet accepts a loopback address for its node only if that is its name.
-NAME = "127.0.0.1"
 GPU_TYPE = "t4"
-GPUS = 4
-# There is no cluster DNS, so the hosts of one multinode group are written into every box.
-PEERS = {"aaaa0000": "127.0.0.1", "bbbb1111": "127.0.0.2"}
-PEER_ALIASES = [
-    {"ip": address, "hostnames": [f"gpu-dev-{prefix}-{rank}-headless.gpu-dev.svc.cluster.local"]}
-    for rank, (prefix, address) in enumerate(PEERS.items())
-]
+SLICE = "h100-mig-1g"
+DNS_SERVICE = "172.20.0.10"
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    address: str
+    pod_range: str
+
+
+MACHINES = [Machine(f"node-{n}", f"198.18.0.1{n}", f"198.19.{n}.0/24") for n in (1, 2)]
+WHOLE, SLICED = MACHINES
 
 CONTAINERD = """
 version = 2
@@ -40,7 +44,6 @@ conf_dir = "{directory}/cni"
 KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
-    "address": "127.0.0.1",
     "healthzPort": 0,
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
@@ -50,60 +53,89 @@ KUBELET = {
     "oomScoreAdj": 0,
     "makeIPTablesUtilChains": False,
     "resolvConf": "",
+    "clusterDNS": [DNS_SERVICE],
+    "clusterDomain": "cluster.local",
     "volumePluginDir": "/run/volume-plugins",
     "nodeStatusUpdateFrequency": "2s",
 }
+KUBE_PROXY = {
+    "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+    "kind": "KubeProxyConfiguration",
+    "mode": "nftables",
+    "clientConnection": {"kubeconfig": "kubeconfig"},
+    "oomScoreAdj": 0,
+    # It would set this for the whole machine.
+    "conntrack": {"maxPerCore": 0},
+}
 
 
-@contextmanager
-def running(sandbox: Sandbox) -> Iterator[None]:
-    """A Ready node with make-believe GPUs."""
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        raise SandboxError("boxes listen on every interface: run these tests with `make test-box`")
-    kube = sandbox.kube
-    metadata = {
-        "name": NAME,
-        "labels": {"GpuType": GPU_TYPE, "topology.kubernetes.io/zone": aws.ZONES[0]},
-        "annotations": {"sandbox.gpuslice/kubelet": "real"},
-    }
-    kube.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata})
-    _start(sandbox)
-    try:
-        sandbox.processes.wait_until("real-node", lambda: is_ready(kube.get("Node", NAME) or {}))
-        gpus = {"nvidia.com/gpu": str(GPUS)}
-        kube.patch("Node", NAME, {"status": {"capacity": gpus, "allocatable": gpus}}, status=True)
-        yield
-    finally:
-        try:
-            _drain(sandbox)
-        finally:
-            sandbox.processes.stop("real-node")
+def start(sandbox: Sandbox, machine: Machine) -> None:
+    host = Host.create(sandbox.processes, machine.name)
+    Host().attach(host, machine.name, network.CONTROL_PLANE, machine.address)
+    Host().run(f"ip route add {machine.pod_range} via {machine.address}")
+    metadata = {"name": machine.name, "annotations": {"sandbox.gpuslice/kubelet": "real"}}
+    sandbox.kube.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata})
 
-
-def _drain(sandbox: Sandbox) -> None:
-    """runc removes a pod's cgroups, which are the machine's, only if it is deleted as usual."""
-    sandbox.stop_functions()
-    sandbox.kube.delete("Pod", namespace=NAMESPACE)
-    wait_for("the pods to go", lambda: not sandbox.kube.list("Pod", NAMESPACE))
-
-
-def _start(sandbox: Sandbox) -> None:
-    directory, programs = sandbox.directory / "real-node", debian.programs()
-    (directory / "cni").mkdir(parents=True)
-    network = {"cniVersion": "0.3.1", "name": "none", "plugins": [{"type": "loopback"}]}
-    (directory / "cni/none.conflist").write_text(json.dumps(network))
-    (directory / "containerd.toml").write_text(
-        CONTAINERD.format(pause=images.PAUSE, programs=programs, directory=directory)
-    )
-    (directory / "kubelet.json").write_text(json.dumps(KUBELET | free_ports("port")))
-    images.write_all(directory, debian.jupyter() / "bin")
-
-    folders = [programs / "usr/bin", programs / "usr/sbin", tools.path("kubernetes") / "bin"]
+    directory = _configure(sandbox, machine)
     command: list[str | Path] = [
+        *host.enter,
         *("unshare", "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc"),
         *("--kill-child", f"--wd={directory}", Path(__file__).with_name("node.sh")),
-        f"--kubeconfig={control_plane.kubeconfig(sandbox.directory)}",
-        f"--hostname-override={NAME}",
+        *(machine.name, machine.address),
     ]
-    path = ":".join([*map(str, folders), "/usr/sbin:/usr/bin:/sbin:/bin"])
-    sandbox.processes.start("real-node", command, {"PATH": path})
+    sandbox.processes.start(machine.name, command, {"PATH": debian.search_path()})
+    # runc removes a container's cgroups, which are the machine's, only if it deletes the container.
+    runc = f"{debian.programs()}/usr/sbin/runc --root /run/containerd/runc/k8s.io"
+    script = f"kill $(cat /run/kubelet.pid); {runc} list -q | xargs -n 1 {runc} delete -f"
+    if process := sandbox.processes.find(machine.name):
+        inside = [f"--target={process.pid}", f"--pid=/proc/{process.pid}/ns/pid_for_children"]
+        farewell = ["/usr/bin/nsenter", *inside, "--mount", "/bin/sh", "-c", script]
+        sandbox.processes.run_before_stopping(machine.name, farewell)
+
+
+def wait_until_ready(sandbox: Sandbox, machine: Machine) -> None:
+    sandbox.processes.wait_until(
+        machine.name, lambda: is_ready(sandbox.kube.get("Node", machine.name) or {})
+    )
+
+
+def fit(
+    sandbox: Sandbox, machine: Machine, gpu_type: str, slices: Mapping[str, int] | None = None
+) -> None:
+    """Gives the node make-believe GPUs, in place of any that it had."""
+
+    def replacing(old: Json, new: Json) -> Json:
+        stale = {name: None for name in old if name.startswith("nvidia.com/")}
+        return stale | {name: new[name] for name in new if name.startswith("nvidia.com/")}
+
+    kube, model = sandbox.kube, fleet.node(machine.name, gpu_type, slices=slices)
+    old, labels = kube.get("Node", machine.name) or {}, model["metadata"]["labels"]
+    devices = replacing(old["status"]["capacity"], model["status"]["capacity"])
+    status = {"capacity": devices, "allocatable": devices}
+    kube.patch("Node", machine.name, {"status": status}, status=True)
+    labels = replacing(old["metadata"]["labels"], labels) | labels | {"gpuslice/gateway": "true"}
+    kube.patch("Node", machine.name, {"metadata": {"labels": labels}})
+
+
+def _configure(sandbox: Sandbox, machine: Machine) -> Path:
+    directory = sandbox.directory / machine.name
+    (directory / "cni").mkdir(parents=True)
+    addresses = {"subnet": machine.pod_range, "routes": [{"dst": "0.0.0.0/0"}]}
+    bridge = {"type": "bridge", "isGateway": True, "ipam": {"type": "host-local", **addresses}}
+    kubeconfig = control_plane.kubeconfig(sandbox.directory).read_text()
+    files = {
+        "cni/pods.conflist": json.dumps(
+            {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]}
+        ),
+        "containerd.toml": CONTAINERD.format(
+            pause=images.PAUSE, programs=debian.programs(), directory=directory
+        ),
+        "kubelet.json": json.dumps(KUBELET),
+        "kube-proxy.json": json.dumps(KUBE_PROXY),
+        "kubeconfig": kubeconfig.replace("//127.0.0.1:", f"//{network.CONTROL_PLANE}:"),
+    }
+    for name, text in files.items():
+        (directory / name).write_text(text)
+    for archive in images.ARCHIVES:
+        os.link(sandbox.directory / archive, directory / archive)
+    return directory

@@ -1,7 +1,8 @@
 #!/bin/sh
-# The first process of the real node's namespaces: containerd, its images, then the kubelet.
-# Run in the directory that node.py prepared. When it ends, so does everything that it started.
+# node.sh NAME ADDRESS is the first process of a real node's namespaces. It runs in the directory
+# that node.py prepared. When it ends, so does everything that it started.
 set -eu
+hostname "$1"
 
 for folder in /run /var/lib /var/log; do
     mount -t tmpfs tmpfs $folder
@@ -21,6 +22,9 @@ until [ -S /run/containerd/containerd.sock ]; do
     sleep 0.2
 done
 ctr --connect-timeout 120s --namespace k8s.io images import images.tar
-rm images.tar
-kubelet --config kubelet.json "$@" &
+ctr --namespace k8s.io images import gateway.tar
+rm images.tar gateway.tar
+kubelet --config kubelet.json --kubeconfig kubeconfig --node-ip "$2" &
+echo $! >/run/kubelet.pid
+kube-proxy --config kube-proxy.json &
 wait $!

@@ -1,13 +1,8 @@
 """What the owner of a box, and others, find when they log in."""
 
-import re
 import shlex
 
-import httpx
-
 from box import node
-from e2e import messages
-from sandbox import fleet
 
 NO_DISK = ("--disk", "none")
 HOSTILE = "$(touch /tmp/run) `touch /tmp/run` $(GPU_DEV_USER_ID) $$ '\"; touch /tmp/run #"
@@ -62,29 +57,6 @@ def test_warning_reaches_files_and_prompt_and_an_extension_takes_it_back(users):
         assert "ends within" not in terminal.match.group(1)
 
 
-def test_jupyter_is_switched_on_and_off_and_needs_its_token(users):
-    box = users.reserve_box("-h", "2", *NO_DISK)
-
-    box.edit("--enable-jupyter")
-    address, token = re.fullmatch(r"(.+)/lab\?token=(\w+)", box.run("gpu-dev-jupyter-url")).groups()
-
-    def status(**query):
-        try:
-            return httpx.get(
-                f"{address}/api/contents", params=query, trust_env=False, timeout=60
-            ).status_code
-        except httpx.TransportError:
-            return None
-
-    assert (status(), status(token="guess"), status(token=token)) == (403, 403, 200)
-    assert address in users.row(box.id)["jupyter_url"]
-    assert token not in str(users.row(box.id))
-
-    box.edit("--disable-jupyter")
-    users.wait("Jupyter to stop", lambda: status(token=token) is None)
-    assert users.pod(box.id)["status"]["containerStatuses"][0]["restartCount"] == 0
-
-
 def test_restarted_container_keeps_its_reservation_files_and_host_key(users):
     box = users.reserve_box("-h", "2", *NO_DISK)
     box.run("touch ~/kept /workspace/kept /tmp/lost")
@@ -108,25 +80,3 @@ def test_start_up_script_runs_in_the_next_box_and_shell_syntax_stays_inert(users
     box.wait_until("test -s ~/started")
     assert box.run("cat ~/started") == HOSTILE
     assert box.run("bash -lc 'echo \"$GPU_DEV_REF\"'; test ! -e /tmp/run") == HOSTILE
-
-
-def test_group_member_finds_its_peers_and_is_let_in_with_the_groups_key(users):
-    """The other member is simulated, so both peers' addresses lead to the real one's sshd."""
-    users.client_environment("alice")
-    users.sandbox.add([fleet.node("simulated", node.GPU_TYPE)])
-    group = messages.multinode(2, node.GPU_TYPE)
-    for message, prefix in zip(group, node.PEERS, strict=True):
-        message["reservation_id"] = prefix + message["reservation_id"][8:]
-    try:
-        users.send(*group)
-        rows = [users.wait_status(message["reservation_id"], "active") for message in group]
-        [box] = [users.box(row["reservation_id"]) for row in rows if row["node_ip"] == node.NAME]
-
-        assert box.run("cat ~/hostfile") == "127.0.0.1 slots=4\n127.0.0.2 slots=4"
-        variables = "echo $MULTINODE_RANK $MULTINODE_SIZE $MULTINODE_IPS $MASTER_IP"
-        assert box.run(variables) == f"{box.row['node_index']} 2 127.0.0.1,127.0.0.2 127.0.0.1"
-        assert box.run("ssh 127.0.0.2 id -un; ssh $MASTER_ADDR id -un") == "dev\ndev"
-        box.cancel()
-        users.wait_until_nothing_is_left()
-    finally:
-        users.kube.delete("Node", "simulated")

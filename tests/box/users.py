@@ -1,7 +1,8 @@
-"""The sandbox's users, with real SSH keys and the real ssh."""
+"""The sandbox's users at their laptops, and their boxes."""
 
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import pexpect
@@ -10,72 +11,88 @@ from e2e.service import PATIENCE_SECONDS, Service
 from sandbox import Json, stock_client
 from sandbox.instance import NAMESPACE
 
-from . import debian
+from .instance import BoxSandbox
+from .laptop import Laptop
 from .node import GPU_TYPE
+
+Done = subprocess.CompletedProcess[str]
 
 
 class Users(Service):
-    def client_environment(self, user: str = "alice") -> dict[str, str]:
-        variables = super().client_environment(user)
-        stand_in, _, system = variables["PATH"].partition(":")
-        proxy = self.sandbox.binary("gpu-dev-ssh-proxy")
-        return variables | {
-            "PATH": f"{stand_in}:{proxy.parent}:{debian.user_tools()}:{system}",
-            "SANDBOX_REAL_SSH": str(self._ssh_of(user, Path(variables["HOME"]))),
-            "TERM": "dumb",
-        }
+    """A user has the stock client as it comes, until `set_up` is called for them."""
 
-    def _ssh_of(self, user: str, home: Path) -> Path:
-        """An ssh that offers only the user's key, which the stand-in GitHub lists."""
-        ssh, key, programs = home / "ssh", home / "key", debian.user_tools()
-        if not ssh.exists():
-            keygen = [str(programs / "ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", str(key)]
-            subprocess.run(keygen, check=True)
-            published = self.sandbox.directory / f"keys/{user}.keys"
-            published.write_text(key.with_suffix(".pub").read_text())
-            options = [
-                "IdentitiesOnly=yes",
-                "BatchMode=yes",
-                "StrictHostKeyChecking=accept-new",
-                f"UserKnownHostsFile={home}/known_hosts",
-                "LogLevel=ERROR",
-            ]
-            command = [f"{programs}/ssh", "-F/dev/null", f"-i{key}", *(f"-o{o}" for o in options)]
-            ssh.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-            ssh.chmod(0o755)
-        return ssh
+    sandbox: BoxSandbox
+    # The virtual environment on everyone's PATH, if not the one with both packages.
+    python: Path | None = None
+
+    def laptop(self, user: str = "alice") -> Laptop:
+        laptop = Laptop(self.sandbox, user, self.python)
+        laptop.variables |= {"TERM": "dumb", "COLUMNS": "400"}
+        return laptop
+
+    def attempt(self, *words: str | Path, user: str = "alice", typed: str = "") -> Done:
+        laptop = self.laptop(user)
+        return subprocess.run(
+            laptop.command(*words),
+            env=laptop.variables,
+            input=typed,
+            capture_output=True,
+            text=True,
+            timeout=2 * PATIENCE_SECONDS,
+            start_new_session=True,  # so that ssh has no terminal to ask at
+        )
+
+    def run(self, *words: str | Path, user: str = "alice", typed: str = "") -> str:
+        done = self.attempt(*words, user=user, typed=typed)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def spawn(self, line: str, user: str = "alice", **variables: str) -> pexpect.spawn:
+        """Runs a line of shell at a terminal."""
+        laptop = self.laptop(user)
+        program, *words = laptop.command("/bin/sh", "-c", f"exec {line}")
+        env = laptop.variables | variables
+        return pexpect.spawn(program, words, env=env, encoding="utf-8", timeout=PATIENCE_SECONDS)
+
+    def set_up(self, user: str) -> None:
+        self.run("gpuslice", "setup", user=user)
+
+    def client_program(self, version: str = stock_client.LATEST, name: str = "gpu-dev") -> Path:
+        return Path(name) if version == stock_client.LATEST else stock_client.program(version, name)
+
+    def _run_client(self, command: Sequence[str | Path], user: str) -> str:
+        return self.run(*command, user=user)
 
     def reserve_box(
-        self, *options: str, user: str = "alice", version: str = stock_client.LATEST
+        self,
+        *options: str,
+        sku: str = GPU_TYPE,
+        user: str = "alice",
+        version: str = stock_client.LATEST,
     ) -> "Box":
         """Runs `gpu-dev reserve`, which returns when the box is ready."""
         before = {row["reservation_id"] for row in self.scan("reservations")}
-        arguments = ["reserve", "--no-interactive", "-t", GPU_TYPE, "-g", "1", *options]
+        arguments = ["reserve", "--no-interactive", "-t", sku, "-g", "1", *options]
         output = self.cli(*arguments, user=user, version=version)
         [row] = [row for row in self.scan("reservations") if row["reservation_id"] not in before]
         assert row["status"] == "active", (output, row)
-        return Box(self, row)
+        return Box(self, row, output)
 
     def box(self, reservation_id: str) -> "Box":
         return Box(self, self.row(reservation_id))
 
 
 class Box:
-    def __init__(self, users: Users, row: Json) -> None:
-        self.users, self.row = users, row
+    def __init__(self, users: Users, row: Json, printed: str = "") -> None:
+        self.users, self.row, self.printed = users, row, printed
         self.id: str = row["reservation_id"]
         self.owner: str = row["user_id"]
+        self.name = f"gpu-dev-{self.id[:8]}"
 
-    def attempt(self, command: str, user: str | None = None) -> subprocess.CompletedProcess[str]:
+    def attempt(self, command: str, user: str | None = None) -> Done:
         """Runs a command through the row's `ssh_command`."""
-        return subprocess.run(
-            [*shlex.split(self.row["ssh_command"]), command],
-            env=self.users.client_environment(user or self.owner),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=2 * PATIENCE_SECONDS,
-        )
+        words = shlex.split(self.row["ssh_command"])
+        return self.users.attempt(*words, command, user=user or self.owner)
 
     def run(self, command: str) -> str:
         done = self.attempt(command)
@@ -86,13 +103,7 @@ class Box:
         self.users.wait(f"`{command}`", lambda: self.attempt(command, user).returncode == 0)
 
     def log_in(self) -> pexpect.spawn:
-        return pexpect.spawn(
-            "/bin/sh",
-            ["-c", self.row["ssh_command"]],
-            env=self.users.client_environment(self.owner),
-            encoding="utf-8",
-            timeout=PATIENCE_SECONDS,
-        )
+        return self.users.spawn(self.row["ssh_command"], self.owner)
 
     def edit(self, *options: str) -> str:
         return self.users.cli("edit", self.id[:8], "--no-interactive", *options, user=self.owner)

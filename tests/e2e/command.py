@@ -5,10 +5,12 @@ import subprocess
 from typing import Any
 
 from e2e.service import PATIENCE_SECONDS, Service
+from sandbox import tools
 
 
 def environment(service: Service, user: str, identity: str) -> dict[str, str]:
-    return service.sandbox.environment(identity) | service.client_environment(user)
+    real_ssh = {"SANDBOX_REAL_SSH": str(tools.path("ssh") / "bin/ssh")}  # for `doctor`
+    return service.sandbox.environment(identity) | service.client_environment(user) | real_ssh
 
 
 def gpuslice(

@@ -126,14 +126,17 @@ class Service:
     def client_environment(self, user: str = "alice") -> dict[str, str]:
         return stock_client.environment(self.sandbox.directory, self.aws, user) | {"COLUMNS": "200"}
 
+    def client_program(self, version: str = stock_client.LATEST, name: str = "gpu-dev") -> Path:
+        return stock_client.program(version, name)
+
     def cli(self, *args: str, user: str = "alice", version: str = stock_client.LATEST) -> str:
         """Runs the stock CLI and returns its output. Most failures exit 0, so check the text."""
-        return self._run_client([stock_client.program(version), *args], user)
+        return self._run_client([self.client_program(version), *args], user)
 
     def sdk(self, code: str, user: str = "alice") -> str:
         """Runs Python with the stock SDK's `client` defined, and returns its output."""
         code = f"from gpu_dev import GpuDev\nclient = GpuDev()\n{code}"
-        return self._run_client([stock_client.program(name="python"), "-c", code], user)
+        return self._run_client([self.client_program(name="python"), "-c", code], user)
 
     def _run_client(self, command: Sequence[str | Path], user: str) -> str:
         done = subprocess.run(

@@ -20,7 +20,17 @@ CONTROLLERS = (
     "persistentvolume-binder-controller",
     "persistentvolumeclaim-protection-controller",
     "persistentvolume-protection-controller",
+    "deployment-controller",
+    "replicaset-controller",
 )
+# Only pods that really run need Services to lead somewhere, and the cluster's certificate.
+CONTROLLERS_FOR_REAL_NODES = (
+    "endpointslice-controller",
+    "root-ca-certificate-publisher-controller",
+)
+# Real nodes are in other network namespaces. They and their pods know the API server by these.
+ADDRESS_FOR_NODES, ADDRESS_FOR_PODS = "198.18.0.1", "172.20.0.1"
+SERVICE_ACCOUNTS = {"gateway": "system:serviceaccount:gpuslice-gateway:gateway"}
 
 
 def kubeconfig(directory: Path, identity: str = "admin") -> Path:
@@ -43,16 +53,17 @@ def start_storage(processes: Processes, ports: Mapping[str, int]) -> None:
 
 
 def start_api_server(
-    processes: Processes, ports: Mapping[str, int], identities: Iterable[str]
+    processes: Processes, ports: Mapping[str, int], identities: Iterable[str], real_nodes: bool
 ) -> None:
     """Each identity is a user and a group `gpuslice:<identity>`, whose requests are audited."""
     directory, port = processes.directory, ports["kube-apiserver"]
     _write_certificates(directory)
     groups = {identity: f"gpuslice:{identity}" for identity in identities}
     with open(directory / "tokens.csv", "w") as tokens:
-        for identity, group in {"admin": "system:masters", **groups}.items():
+        for identity, group in {"admin": "system:masters", **groups, "gateway": "pods"}.items():
             token = secrets.token_hex()
-            tokens.write(f"{token},gpuslice:{identity},{identity},{group}\n")
+            user = SERVICE_ACCOUNTS.get(identity, f"gpuslice:{identity}")
+            tokens.write(f"{token},{user},{identity},{group}\n")
             _write_kubeconfig(directory, identity, port, token)
     policy = {
         "apiVersion": "audit.k8s.io/v1",
@@ -80,8 +91,8 @@ def start_api_server(
         "allow-privileged": "true",
         # No node controller runs to lift the taint that this plugin puts on new nodes.
         "disable-admission-plugins": "TaintNodesByCondition",
-        # The stand-in kubelet points this address at loopback; the others are made up.
-        "kubelet-preferred-address-types": "Hostname",
+        # The stand-in kubelet points Hostname at loopback, and its other addresses are made up.
+        "kubelet-preferred-address-types": "InternalIP" if real_nodes else "Hostname",
         "audit-policy-file": "audit-policy.json",
         "audit-log-path": "logs/audit.log",
         # The stand-in kubelet speaks WebSocket, not SPDY.
@@ -109,7 +120,7 @@ def install(kube: Kube) -> None:
             kube.apply(item)
 
 
-def start_controllers(processes: Processes, kube: Kube) -> None:
+def start_controllers(processes: Processes, kube: Kube, real_nodes: bool) -> None:
     flags = {
         "kubeconfig": str(kubeconfig(processes.directory)),
         "secure-port": "0",
@@ -119,7 +130,11 @@ def start_controllers(processes: Processes, kube: Kube) -> None:
         "feature-gates": DRA_GATES,
     }
     _start(processes, "kube-scheduler", flags)
-    own_flags = {"controllers": ",".join(CONTROLLERS), "flex-volume-plugin-dir": "tmp/flex"}
+    own_flags = {
+        "controllers": ",".join(CONTROLLERS + (CONTROLLERS_FOR_REAL_NODES if real_nodes else ())),
+        "flex-volume-plugin-dir": "tmp/flex",
+        "root-ca-file": "ca.pem",
+    }
     _start(processes, "kube-controller-manager", flags | own_flags)
     # Pods are refused until their namespace has its default account.
     processes.wait_until(
@@ -139,7 +154,7 @@ def _start(processes: Processes, name: str, flags: Mapping[str, str]) -> None:
 def _write_certificates(directory: Path) -> None:
     authority = trustme.CA()
     authority.cert_pem.write_to_path(directory / "ca.pem")
-    server = authority.issue_cert("127.0.0.1", "localhost")
+    server = authority.issue_cert("127.0.0.1", "localhost", ADDRESS_FOR_NODES, ADDRESS_FOR_PODS)
     server.private_key_and_cert_chain_pem.write_to_path(directory / "tls.pem")
 
 

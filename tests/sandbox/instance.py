@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from . import ROOT, Json, SandboxError, aws, contents, control_plane, fleet, tools
+from . import ROOT, Json, SandboxError, aws, contents, control_plane, fleet, gateway, tools
 from .kube import Kube
 from .processes import Processes, free_ports, is_listening, wait_for
 from .triggers import scheduled_event
@@ -19,6 +19,7 @@ from .workers import Function, Pool
 
 FUNCTIONS: list[str] = list(aws.TRIGGERS["functions"])
 NAMESPACE = "gpu-dev"
+TARGET_DIR = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 USER_ROLE = "AROASANDBOX"
 WAIT_SECONDS = {
     "STARTUP": 5,
@@ -40,6 +41,8 @@ Settings = Mapping[str, str]
 
 
 class Sandbox:
+    has_real_nodes = False
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
         self.processes = Processes(self.directory)
@@ -137,6 +140,8 @@ class Sandbox:
             "USER_ROLES": USER_ROLE,
             "DELEGATES": aws.ACCOUNT,
             "GITHUB_URL": f"http://127.0.0.1:{self.state['ports']['node-side']}",
+            "GATEWAY": f"127.0.0.1:{self.state['ports']['gateway']}",
+            "GATEWAY_HOST_KEY": self.state["gateway_key"],
             "IMAGE": "example.invalid/gpuslice/devbox:sandbox",
             "DISK_CONTENTS_BUCKET": aws.name("disk-contents"),
             **{f"{wait}_SECONDS": str(seconds) for wait, seconds in WAIT_SECONDS.items()},
@@ -165,7 +170,9 @@ class Sandbox:
         try:
             self.aws.start(processes)
             control_plane.start_storage(processes, ports)
-            control_plane.start_api_server(processes, ports, [*FUNCTIONS, "operator"])
+            control_plane.start_api_server(
+                processes, ports, [*FUNCTIONS, "operator"], self.has_real_nodes
+            )
             for name in aws.PORTS:
                 processes.wait_until(name, partial(is_listening, ports[name]))
             yield
@@ -185,7 +192,9 @@ class Sandbox:
         ]
         admin = str(control_plane.kubeconfig(self.directory))
         processes.start("node-side", command, {"KUBECONFIG": admin, "PATH": os.defpath})
-        control_plane.start_controllers(processes, self.kube)
+        if not self.has_real_nodes:
+            gateway.start(processes, self.binary("gpuslice-gateway"), ports, NAMESPACE)
+        control_plane.start_controllers(processes, self.kube, self.has_real_nodes)
         processes.wait_until("node-side", partial(is_listening, ports["node-side"]))
         self._write_commands()
         self._write_env()
@@ -210,12 +219,14 @@ class Sandbox:
         directory.chmod(0o700)
         for folder in ("bin", "keys", "logs", "run", "tmp"):
             (directory / folder).mkdir()
-        target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
         state = {
-            "ports": free_ports(*control_plane.PORTS, *aws.PORTS, "kubelet", "node-side"),
-            "binaries": str(target / ("debug" if profile == "dev" else profile)),
+            "ports": free_ports(
+                *control_plane.PORTS, *aws.PORTS, *gateway.PORTS, "kubelet", "node-side"
+            ),
+            "binaries": str(TARGET_DIR / ("debug" if profile == "dev" else profile)),
             "home": os.environ.get("HOME"),
             "settings": {},
+            "gateway_key": gateway.write_host_key(directory),
         }
         self._state_file.write_text(json.dumps(state))
         for cached in ("aws", "kube"):

@@ -80,6 +80,11 @@ class Processes:
         # Its environment cannot be read until the kernel has finished loading it.
         wait_for(f"{name} to load", lambda: self.find(name) or process.poll() is not None)
 
+    def run_before_stopping(self, name: str, command: Sequence[str]) -> None:
+        """Has `stop` run the command first, whichever process calls it."""
+        record = self.records / f"{name}.json"
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"farewell": command}))
+
     def find(self, name: str) -> psutil.Process | None:
         record = self.records / f"{name}.json"
         with contextlib.suppress(FileNotFoundError, psutil.Error):
@@ -95,6 +100,8 @@ class Processes:
         """Ends a process and its children, after asking first if given time to."""
         if not (process := self.find(name)):
             return
+        if farewell := json.loads((self.records / f"{name}.json").read_text()).get("farewell"):
+            subprocess.run(farewell, env={"PATH": os.defpath}, capture_output=True, check=False)
         if grace_seconds:
             process.terminate()
             with contextlib.suppress(SandboxError):

@@ -19,26 +19,24 @@ def program(version: str = LATEST, name: str = "gpu-dev") -> Path:
     return tools.path(f"gpu-dev-{version}") / "bin" / name
 
 
-def environment(directory: Path, cloud: aws.Aws, user: str) -> dict[str, str]:
-    """All that the client needs to act as `user`, whose GitHub name is the part before any @."""
+def environment(
+    directory: Path, cloud: aws.Aws, user: str, *, set_up: bool = True
+) -> dict[str, str]:
+    """All that the client needs to act as `user`, whose GitHub name is the part before any @.
+
+    A new user's client has the settings that `gpuslice setup` gives it or, without `set_up`, only
+    its GitHub name.
+    """
     if not re.fullmatch(r"\w[\w+=,.@-]{0,63}", user, re.ASCII):
         raise SandboxError(f"{user!r} is not an IAM user name: use letters, digits and +=,.@_-")
     home, github_user = directory / "homes" / user, user.partition("@")[0]
     key_file = home / "access-key.json"
     if not key_file.exists():
-        config = {
-            "github_user": github_user,
-            "region": aws.REGION,
-            # In its default environment the client also reaches for a second region.
-            "environment": "test",
-            "workspace": "default",
-        }
-        for file, text in {
-            home / ".config/gpu-dev/config.json": json.dumps(config),
-            home / ".gpu-dev/.ssh-config-permission": "no",
-        }.items():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text)
+        config = {"github_user": github_user}
+        if set_up:
+            config |= {"region": aws.REGION, "environment": "gpuslice"}
+        (home / ".config/gpu-dev").mkdir(parents=True, exist_ok=True)
+        (home / ".config/gpu-dev/config.json").write_text(json.dumps(config))
         iam = cloud.client("iam")
         with contextlib.suppress(iam.exceptions.EntityAlreadyExistsException):
             iam.create_user(UserName=user)

@@ -27,6 +27,7 @@ RATTLER = "py-rattler==0.30.0"
 CONDA_SETS = {
     "python": ["python=3.12.15", "uv=0.12.21"],
     "kubernetes": ["kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16"],
+    "ssh": ["openssh=10", "rsync=3.4"],
     "shellcheck": ["shellcheck=0.11.0"],
 }
 CONDA_INSTALL = """
