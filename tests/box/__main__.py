@@ -23,7 +23,8 @@ def up(sandbox: BoxSandbox, args: argparse.Namespace) -> None:
         raise
     print(f"""The sandbox is up, with two real nodes. For a shell in a box:
   {args.directory}/bin/gpu-dev reserve --gpu-type {node.SLICE} --gpus 1 --hours 1 --disk none
-For a shell on a user's machine, which has ssh, gpu-dev and gpuslice: {args.directory}/bin/laptop""")
+For a shell on a user's machine, which has ssh, gpu-dev and gpuslice:
+  {args.directory}/bin/laptop""")
 
 
 def run_on_laptop(sandbox: BoxSandbox, args: argparse.Namespace) -> None:

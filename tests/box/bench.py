@@ -86,7 +86,7 @@ def copies(paths: Paths) -> Iterator[Row]:
 
 def idle_logins(paths: Paths) -> Iterator[Row]:
     with ExitStack() as stack:
-        sessions = []
+        sessions: list[subprocess.Popen[bytes]] = []
         while len(sessions) < IDLE_LOGINS:
             command, pipe = paths.command("gateway", "echo in; exec cat"), subprocess.PIPE
             batch = [

@@ -77,7 +77,7 @@ class BoxSandbox(Sandbox):
         )
 
     def _start_cluster_services(self) -> None:
-        """Pods reach the API server and CoreDNS, which run outside the nodes, through kube-proxy."""
+        """The API server and CoreDNS run outside the nodes. kube-proxy leads pods to them."""
         corefile = COREFILE.format(kubeconfig=control_plane.kubeconfig(self.directory))
         (self.directory / "Corefile").write_text(corefile)
         self.processes.start("coredns", [debian.cluster_tools() / "coredns"])

@@ -1,4 +1,4 @@
-"""A user's machine. It reaches only the gateway and AWS, and has ssh, the stock client and our wheel."""
+"""A user's machine, with ssh, the stock client and our wheel. It reaches the gateway and AWS."""
 
 import shlex
 import subprocess
@@ -22,7 +22,7 @@ def stock_packages() -> list[str]:
 
 
 def install(environment: Path, *packages: str | Path) -> None:
-    """Installs into a virtual environment, which is made if need be. `make tools` fills the cache."""
+    """Installs into a new or existing virtual environment, from what `make tools` has cached."""
     python = tools.path("python") / "bin"
     uv: list[str | Path] = [python / "uv", "-q", "--offline", "--cache-dir", tools.CACHE / "uv"]
     if not environment.exists():
@@ -52,7 +52,7 @@ class Laptop:
         self.host = Host.of(sandbox.processes, "laptop")
 
     def command(self, *words: str | Path, host: Host | None = None) -> list[str]:
-        """Runs the words on the laptop or, with `host`, with the user's files on another machine."""
+        """Runs the words with the user's files, on the laptop or on `host`."""
         # ssh finds the home directory in /etc/passwd, whatever HOME says.
         files = shlex.quote(str(self.home / "etc"))
         script = f'for file in {files}/*; do mount --bind "$file" "/etc/${{file##*/}}"; done'

@@ -1,4 +1,4 @@
-"""Real nodes: containerd, a kubelet, kube-proxy and the CNI's bridge, in namespaces of their own."""
+"""Real nodes: containerd, a kubelet, kube-proxy and the CNI's bridge, each set in namespaces."""
 
 import json
 import os

@@ -107,7 +107,7 @@ def test_a_rollout_drains_and_an_idle_login_outlives_the_balancers_timeout(users
                 assert_answers(idle)
                 time.sleep(10)
                 assert_answers(idle)
-                # The old replica probes only once a minute, so the balancer has forgotten its login.
+                # The old replica probes once a minute, so the balancer has forgotten its login.
                 earlier.sendline("")
                 earlier.expect("reset by peer|Broken pipe|closed")
         finally:

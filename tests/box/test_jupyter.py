@@ -26,6 +26,7 @@ def test_it_is_switched_on_opened_in_a_browser_and_switched_off(users, tmp_path)
     browser.write_text(f'#!/bin/sh\necho "$1" >{opened}\n')
     browser.chmod(0o755)
 
+    assert "--enable-jupyter" in users.attempt("gpuslice", "jupyter", box.id, user="lee").stderr
     box.edit("--enable-jupyter")
     with users.spawn(users.row(box.id)["jupyter_url"], "lee", BROWSER=str(browser)) as command:
         command.expect(r"(http://127.0.0.1:8888)/lab\?token=(\w+)\r")

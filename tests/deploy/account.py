@@ -92,6 +92,7 @@ class Account:
             **{name: value for name, value in os.environ.items() if not name.startswith(theirs)},
             **self.sandbox.aws.environment(),
             "AWS_ENDPOINT_URL_EKS": self.eks.url,
+            "AWS_ENDPOINT_URL_ELASTIC_LOAD_BALANCING_V2": self.sandbox.aws.moto,  # It has the VPC.
             "AWS_ENDPOINT_URL_CLOUDWATCH": self.sandbox.aws.moto,  # It can answer in CBOR.
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,

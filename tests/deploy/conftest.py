@@ -1,11 +1,13 @@
 """One deployment for the whole run, made as an operator makes it."""
 
+import base64
+
 import pytest
 
 from deploy.account import OPERATOR_ROLE, REMOTE_CHARTS, Account
 from deploy.eks import CLUSTER
 from e2e.service import Service
-from sandbox import ROOT, aws, fleet, stock_client
+from sandbox import ROOT, aws, fleet, gateway, stock_client
 from sandbox.processes import unwind_when_told_to_stop
 
 NEW_SKU = "  - {name: h100-mig-4g, backing: h100, profile: 4g.40gb}\n"
@@ -33,6 +35,8 @@ def account(tmp_path_factory):
                 "cluster_name": CLUSTER,
                 "public_subnet_ids": [subnet],
                 "ssh_cidrs": ["203.0.113.0/24"],
+                # Nothing listens at the emulated load balancer. The sandbox's own replica does.
+                "gateway": {"hostname": "127.0.0.1", "port": sandbox.state["ports"]["gateway"]},
                 "iam_users": ["alice"],
                 "operator_roles": [OPERATOR_ROLE],
                 "node_groups": {"h100-cr1": group},
@@ -50,6 +54,7 @@ def account(tmp_path_factory):
             }
         )
         account.make("deploy", "YES=1")
+        give_the_gateway_its_deployed_key(sandbox)
         yield account
     finally:
         account.close()
@@ -59,6 +64,13 @@ def account(tmp_path_factory):
 def service(account):
     yield Service(account.sandbox)
     print(account.function_logs()[-6000:])  # pytest shows this only for a test that has failed
+
+
+def give_the_gateway_its_deployed_key(sandbox):
+    secret = sandbox.kube.get("Secret", "host-key", "gpuslice-gateway")
+    (sandbox.directory / gateway.KEY_FILE).write_bytes(base64.b64decode(secret["data"]["host_key"]))
+    sandbox.processes.stop("gateway")
+    sandbox.processes.start_again("gateway")
 
 
 def leave_what_gpu_dev_would(cloud):

@@ -2,7 +2,7 @@
 
 It stands between clients and the emulator, so that DescribeCluster names the real API server,
 and it is that server's token webhook: like EKS, it has STS say who signed a token, and answers
-with the groups of their access entry.
+with the groups of their access entry. A managed node group gets its Auto Scaling group and Nodes.
 """
 
 import base64
@@ -15,10 +15,11 @@ from pathlib import Path
 import httpx
 from botocore.exceptions import ClientError
 
-from sandbox import Json, aws
+from sandbox import Json, aws, fleet
 from sandbox.instance import Sandbox
 
 CLUSTER = "research"
+EFFECTS = {"NO_SCHEDULE": "NoSchedule"}
 
 
 class Eks(ThreadingHTTPServer):
@@ -50,6 +51,15 @@ class Eks(ThreadingHTTPServer):
             "certificateAuthority": {"data": base64.b64encode(authority).decode()},
             "resourcesVpcConfig": cluster["resourcesVpcConfig"] | self.network,
         }
+
+    def launch(self, group: Json) -> None:
+        [scaling_group] = group["resources"]["autoScalingGroups"]
+        size = group["scalingConfig"]["desiredSize"]
+        taints = [taint | {"effect": EFFECTS[taint["effect"]]} for taint in group["taints"]]
+        for instance in self.sandbox.aws.create_group(scaling_group["name"], "none", size):
+            node = fleet.node(instance, "cpu-x86", labels=group["labels"])
+            del node["metadata"]["labels"]["GpuType"]
+            self.sandbox.add([node | {"spec": {"taints": taints}}])
 
     def review(self, token: str) -> Json:
         signer = self._signer(token)
@@ -102,6 +112,8 @@ class Handler(BaseHTTPRequestHandler):
             if target.path == f"/clusters/{CLUSTER}" and reply.is_success:
                 cluster = self.server.describe(reply.json()["cluster"])
                 content = json.dumps({"cluster": cluster}).encode()
+            if (self.command, target.path) == ("POST", f"/clusters/{CLUSTER}/node-groups"):
+                self.server.launch(reply.raise_for_status().json()["nodegroup"])
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(content)))

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import boto3
 import pytest
@@ -12,7 +13,7 @@ import yaml
 from botocore.exceptions import ClientError
 
 from deploy.account import OPERATOR_ROLE, REMOTE_CHARTS
-from sandbox import ROOT, aws, fleet
+from sandbox import ROOT, aws, fleet, tools
 
 GROUP = f"{fleet.GROUP_PREFIX}-h100-cr1"
 REFUSAL = re.compile(r".*(AccessDenied|not authorized|forbidden).*", re.IGNORECASE)
@@ -78,6 +79,39 @@ def test_a_user_can_write_only_to_the_request_queue(service):
             refused()
 
 
+def test_a_user_sets_up_with_a_users_rights(account, service):
+    env = service.client_environment("alice")
+    functions_know = service.aws.client("lambda").get_function_configuration(
+        FunctionName="gpuslice-reservation-processor"
+    )["Environment"]["Variables"]
+
+    subprocess.run([account.sandbox.binary("gpuslice"), "setup"], env=env, check=True)
+
+    pinned = Path(env["HOME"], ".gpu-dev/gpuslice-gateway-key").read_text()
+    assert pinned.split()[1:] == functions_know["GPUSLICE_GATEWAY_HOST_KEY"].split()
+
+
+def test_the_load_balancer_leads_to_the_gateways_nodes_and_its_image_is_pushed(service):
+    balancers = service.aws.client("elbv2")
+    [balancer] = balancers.describe_load_balancers()["LoadBalancers"]
+    [group] = balancers.describe_target_groups()["TargetGroups"]
+    targets = balancers.describe_target_health(TargetGroupArn=group["TargetGroupArn"])
+    rules = service.aws.client("ec2").describe_security_group_rules()["SecurityGroupRules"]
+    pods = service.kube.list("Pod", "gpuslice-gateway")
+
+    assert (balancer["Type"], balancer["Scheme"]) == ("network", "internet-facing")
+    instances = {found["Target"]["Id"] for found in targets["TargetHealthDescriptions"]}
+    assert len(instances) == 2
+    assert {pod["spec"]["nodeName"] for pod in pods} == instances
+    from_networks = [rule for rule in rules if not rule["IsEgress"] and "CidrIpv4" in rule]
+    assert [([rule["GroupId"]], rule["CidrIpv4"]) for rule in from_networks] == [
+        (balancer["SecurityGroups"], "203.0.113.0/24")
+    ]
+    digest = pods[0]["spec"]["containers"][0]["image"].partition("@")[2]
+    pushed = service.aws.client("ecr").list_images(repositoryName="gpuslice-gateway")["imageIds"]
+    assert [image["imageDigest"] for image in pushed] == [digest]
+
+
 def test_an_operator_sees_the_fleet_with_the_printed_environment(account, service):
     keys = service.aws.client("sts").assume_role(
         RoleArn=f"arn:aws:iam::{aws.ACCOUNT}:role/{OPERATOR_ROLE}", RoleSessionName="olga"
@@ -86,14 +120,17 @@ def test_an_operator_sees_the_fleet_with_the_printed_environment(account, servic
         "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
         "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
         "AWS_SESSION_TOKEN": keys["SessionToken"],
+        "PATH": str(tools.path("ssh") / "bin"),
     }
     gpuslice = shlex.quote(str(account.sandbox.binary("gpuslice")))
     script = f"{account.make('deploy-env')}{gpuslice} doctor; {gpuslice} fleet"
 
-    done = subprocess.run(["sh", "-c", script], env=env, capture_output=True, text=True)
+    done = subprocess.run(["/bin/sh", "-c", script], env=env, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
     assert "sliced" in done.stdout
+    assert "has its key, and can read the cluster" in done.stdout
+    assert "2 of 2 ready" in done.stdout
     assert not REFUSAL.search(done.stdout + done.stderr)
     assert "gpuslice:operator" in account.eks.admitted
 
@@ -161,6 +198,7 @@ def test_a_new_cluster_can_be_planned_before_it_exists(account, tmp_path):
 
     for made in (
         "module.new_cluster[0].aws_eks_cluster.this",
+        "module.gateway.aws_lb.this",
         'module.node_groups.aws_autoscaling_group.this["h100"]',
         'module.shared_storage[0].aws_efs_mount_target.this["us-east-2c"]',
         'module.control_plane.aws_iam_role_policy_attachment.vpc["mig-reconciler"]',

@@ -35,6 +35,9 @@ def refusal(file, text):
         ("region ", 'settings = { GPUSLICE_GRACE_SECONDS = "1m" }\nregion ', "number of seconds"),
         ("region ", 'settings = { GPUSLICE_GPU_LIMIT = "*=8" }\nregion ', "LIMIT: it is misspelt"),
         ("region ", 'settings = { GPUSLICE_IMAGE = "mine" }\nregion ', "other variables decide"),
+        ("region ", "gateway = { private = true }\nregion ", "gateway's fields are"),
+        ("region ", 'gateway = { hostname = "gpu.example.com:22" }\nregion ', "no scheme or port"),
+        ("region ", "gateway = { port = 70000 }\nregion ", "from 1 to 65535"),
         ("region ", 'catalog_file = "absent.yaml"\nregion ', "absent.yaml, which is not there"),
     ],
 )

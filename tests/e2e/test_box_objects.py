@@ -1,14 +1,9 @@
 """A box's objects, as the real API server holds them. `make test-box` logs in to real ones."""
 
-import ipaddress
-import subprocess
-
 from e2e import messages
 from e2e.service import pod_name
 from sandbox import fleet
 from sandbox.instance import NAMESPACE
-
-METADATA_SERVICE = ["169.254.169.254", "fd00:ec2::254"]
 
 
 def selects(selector, pod):
@@ -31,17 +26,16 @@ def test_box_is_closed_by_default(service):
     [policy] = [found["spec"] for found in service.kube.list("NetworkPolicy", NAMESPACE)]
     assert selects(policy["podSelector"], pod)
     assert policy["policyTypes"] == ["Ingress", "Egress"]
-    assert [port["port"] for rule in policy["ingress"] for port in rule["ports"]] == [22, 8888]
+    assert [port["port"] for rule in policy["ingress"] for port in rule["ports"]] == [22]
     blocks = [to["ipBlock"] for rule in policy["egress"] for to in rule["to"] if "ipBlock" in to]
-    for address in map(ipaddress.ip_address, METADATA_SERVICE):
-        for block in (b for b in blocks if address in ipaddress.ip_network(b["cidr"])):
-            assert any(address in ipaddress.ip_network(hole) for hole in block["except"])
+    # EKS's agent fails to load a policy that has an IPv6 block with an exception.
+    assert blocks == [{"cidr": "0.0.0.0/0", "except": ["169.254.169.254/32"]}]
 
 
 def test_deleting_the_pod_alone_removes_everything(service):
     service.start(fleet.node("gpu-1", "h100"))
     reservation = service.reserve(jupyter_enabled=True)
-    assert len(service.box_objects()) == 4
+    assert len(service.box_objects()) == 2
     service.sandbox.stop_functions()
 
     service.kube.delete("Pod", pod_name(reservation), NAMESPACE)
@@ -66,25 +60,3 @@ def test_box_is_told_its_end_and_its_collaborators_without_exec(service):
     keys = service.box_files(reservation)["authorized_keys"].splitlines()
     assert set(keys) > set(own_keys.splitlines())
     assert not [r for r in service.kubernetes_requests() if "exec" in r["requestURI"]]
-
-
-def test_proxy_says_why_it_cannot_connect(service):
-    service.start(fleet.node("gpu-1", "h100"))
-    ended = service.reserve()
-    service.cancel(ended)
-    causes = {
-        f"{ended}.boxes.example.invalid": "is cancelled, not active",
-        "0123abcd-0000.boxes.example.invalid": "there is no reservation 0123abcd-0000 in us-east-2",
-        "192.0.2.1": "GPUSLICE_FQDN_DOMAIN",
-    }
-
-    for host, cause in causes.items():
-        done = subprocess.run(
-            [service.sandbox.binary("gpu-dev-ssh-proxy"), host, "22"],
-            env=service.client_environment(),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-        assert (done.returncode, done.stdout) == (1, "")
-        assert cause in done.stderr

@@ -44,7 +44,7 @@ def test_nothing_is_left_after_an_expiry(service):
 def test_nothing_is_left_after_a_cancel(service):
     service.start(fleet.node("a", "h100"))
     reservation = service.reserve(jupyter_enabled=True)
-    assert {name.split("/")[0] for name in service.box_objects()} == {"Pod", "Secret", "Service"}
+    assert {name.split("/")[0] for name in service.box_objects()} == {"Pod", "Secret"}
 
     service.cancel(reservation)
 

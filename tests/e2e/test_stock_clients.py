@@ -36,18 +36,14 @@ def test_avail_reserve_list_show_and_cancel(service, version, sku, total, resour
     assert (row["status"], row["user_id"], row["cli_version"]) == ("active", "alice", version)
     [pod] = service.pods()
     assert pod["spec"]["containers"][0]["resources"]["limits"][resource] == "2"
-    address = re.search(r"-p (\d+) dev@([\d.]+)", row["ssh_command"])
-    assert address[0] in reserved
-    door = service.kube.get("Service", f"{row['pod_name']}-ssh", "gpu-dev")["spec"]
-    assert door["ports"][0]["nodePort"] == int(address[1])
-    assert door["selector"].items() <= pod["metadata"]["labels"].items()
-    node = service.kube.get("Node", pod["spec"]["nodeName"])
-    assert {"type": "ExternalIP", "address": address[2]} in node["status"]["addresses"]
+    way_in = f"-p {service.sandbox.state['ports']['gateway']} 127.0.0.1' dev@{row['pod_name']}"
+    assert way_in in reserved
+    assert not service.kube.list("Service", "gpu-dev"), "a box takes no port of the cluster"
 
     service.wait_free(sku, total - 2)
     assert re.search(rf"{short_id}.*│ 2\D.*H100.*active", cli("list"), re.IGNORECASE)
     shown = cli(f"show {short_id}")
-    assert address[0] in shown
+    assert f"dev@{row['pod_name']}" in shown
     assert "Invalid" not in shown
 
     cli(f"cancel {short_id}")

@@ -95,7 +95,7 @@ class Aws:
         return boto3.Session("sandbox", "sandbox", region_name=REGION, botocore_session=core)
 
     def _connection(self, service: str) -> Json:
-        url = self.moto if service in ("autoscaling", "ec2") else self.ministack
+        url = self.moto if service in ("autoscaling", "ec2", "elbv2") else self.ministack
         return {"endpoint_url": url, "config": Config(proxies={}, max_pool_connections=64)}
 
     def client(self, service: str) -> Any:
