@@ -82,7 +82,7 @@ def create(processes: Processes, ports: dict[str, int]) -> None:
     control, balancer = Host(), Host.create(processes, "balancer")
     control.attach(balancer, "balancer", CONTROL_PLANE, BALANCER)
     balancer.attach(Host.create(processes, "laptop"), "laptop", GATEWAY, LAPTOP)
-    control.run(f"ip route add {LAPTOP} via {BALANCER}")
+    control.run(*(f"ip route add {address} via {BALANCER}" for address in (LAPTOP, GATEWAY)))
     balancer.set(ipv4__ip_forward=1)
 
     # The API server and the emulator listen on loopback, as in any sandbox.

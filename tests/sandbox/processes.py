@@ -15,8 +15,6 @@ import psutil
 
 from . import SandboxError
 
-# Marks our processes, so that a stale ID that now belongs to another program is never signalled.
-MARK = "SANDBOX_PROCESS"
 # Below the ports that the kernel gives to outgoing connections, and below NodePorts.
 PORTS = range(12000, 30000)
 
@@ -53,6 +51,12 @@ def wait_for[T](what: str, probe: Callable[[], T | None], seconds: float = 120) 
     return found
 
 
+def _birth(pid: int) -> str:
+    """The boot and the tick at which a process began. A later one with the same ID has another."""
+    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2]
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + after_name.split()[19]
+
+
 class Processes:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -69,16 +73,15 @@ class Processes:
         with open(self.logs / f"{name}.log", "ab") as log:
             process = subprocess.Popen(
                 argv,
-                env={"HOME": scratch, "TMPDIR": scratch, **env, MARK: str(record)},
+                env={"HOME": scratch, "TMPDIR": scratch, **env},
                 cwd=self.directory,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        record.write_text(json.dumps({"pid": process.pid, "command": argv, "env": env}))
-        # Its environment cannot be read until the kernel has finished loading it.
-        wait_for(f"{name} to load", lambda: self.find(name) or process.poll() is not None)
+        identity = {"pid": process.pid, "birth": _birth(process.pid)}
+        record.write_text(json.dumps(identity | {"command": argv, "env": env}))
 
     def run_before_stopping(self, name: str, command: Sequence[str]) -> None:
         """Has `stop` run the command first, whichever process calls it."""
@@ -87,9 +90,13 @@ class Processes:
 
     def find(self, name: str) -> psutil.Process | None:
         record = self.records / f"{name}.json"
-        with contextlib.suppress(FileNotFoundError, psutil.Error):
-            process = psutil.Process(json.loads(record.read_text())["pid"])
-            if process.environ().get(MARK) == str(record):
+        with contextlib.suppress(OSError, psutil.Error):
+            known = json.loads(record.read_text())
+            process = psutil.Process(known["pid"])
+            if (
+                known.get("birth") == _birth(process.pid)
+                and process.status() != psutil.STATUS_ZOMBIE
+            ):
                 return process
         return None
 
