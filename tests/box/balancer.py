@@ -34,7 +34,7 @@ def start(processes: Processes, aws_port: int) -> None:
                 ip daddr {network.GATEWAY} tcp dport 22 jump targets
                 ip daddr {network.AWS} tcp dport {aws_port} dnat to {network.CONTROL_PLANE}
             }}
-            # An operator works beside the nodes, whose answers would otherwise pass the balancer by.
+            # An operator works beside the nodes, whose answers would otherwise skip the balancer.
             chain postrouting {{
                 type nat hook postrouting priority srcnat
                 ip saddr {network.CONTROL_PLANE} ip daddr != {network.LAPTOP} masquerade

@@ -21,9 +21,12 @@ from .instance import BoxSandbox
 from .network import Host
 from .users import Users
 
-COPY_BYTES, COPY_ROUNDS = 2**30, 5
+COPY_BYTES, COPY_ROUNDS = 2**30, 3
 LOGIN_ROUNDS = 41
 IDLE_LOGINS, AT_ONCE = 500, 20
+
+# A direct copy with ssh's own choice of cipher, and with the one that `gpuslice setup` chooses.
+PLAIN, SAME_CIPHER = "against plain ssh", "against the same cipher"
 
 Row = Sequence[str]
 
@@ -39,20 +42,21 @@ class Paths:
 
     def command(self, path: str, remote: str) -> list[str]:
         if path == "gateway":
-            return self.laptop.command(self.real_ssh, self.box.name, remote)
-        direct = ["-o", "StrictHostKeyChecking=accept-new", f"dev@{self.box.row['pod_ip']}"]
-        return self.laptop.command(self.real_ssh, *direct, remote, host=Host())
+            return self.laptop.command(self.real_ssh, "-q", self.box.name, remote)
+        direct = ["-q", "-o", "StrictHostKeyChecking=accept-new", f"dev@{self.box.row['pod_ip']}"]
+        cipher = ["-c", "aes128-gcm@openssh.com"] if path == SAME_CIPHER else []
+        return self.laptop.command(self.real_ssh, *cipher, *direct, remote, host=Host())
 
-    def medians(self, rounds: int, act: Callable[[str], object]) -> tuple[float, float]:
-        """Seconds through the gateway and directly. The two take turns, in a shuffled order."""
-        seconds: dict[str, list[float]] = {"gateway": [], "direct": []}
+    def medians(self, rounds: int, act: Callable[[str], object], *direct: str) -> list[float]:
+        """Seconds through the gateway, then by each direct path. They take turns, shuffled."""
+        seconds: dict[str, list[float]] = {path: [] for path in ("gateway", *direct)}
         order = random.Random(12)
         for _ in range(rounds):
-            for path in order.sample(list(seconds), 2):
+            for path in order.sample(list(seconds), len(seconds)):
                 began = time.monotonic()
                 act(path)
                 seconds[path].append(time.monotonic() - began)
-        return statistics.median(seconds["gateway"]), statistics.median(seconds["direct"])
+        return [statistics.median(samples) for samples in seconds.values()]
 
     def run(self, path: str, remote: str, source: Path = Path(os.devnull)) -> None:
         with source.open("rb") as content:
@@ -61,9 +65,9 @@ class Paths:
 
 
 def logins(paths: Paths) -> Iterator[Row]:
-    through, direct = paths.medians(LOGIN_ROUNDS, lambda path: paths.run(path, "true"))
-    target = verdict("under 100 ms", through - direct < 0.1)
-    longer = f"{duration(through - direct)} longer"
+    through, direct = paths.medians(LOGIN_ROUNDS, lambda path: paths.run(path, "true"), PLAIN)
+    target = verdict("under 100 ms longer", through - direct < 0.1)
+    longer = f"{(through - direct) * 1000:+.0f} ms"
     yield "A login that runs `true`", duration(through), duration(direct), longer, target
 
 
@@ -72,16 +76,26 @@ def copies(paths: Paths) -> Iterator[Row]:
     with file.open("wb") as content:
         for _ in range(COPY_BYTES // 2**20):
             content.write(os.urandom(2**20))
-    paths.run("direct", "cat >/workspace/payload", file)
+    paths.run(SAME_CIPHER, "cat >/workspace/payload", file)
     directions: dict[str, Callable[[str], None]] = {
         "to": lambda path: paths.run(path, "cat >/dev/null", file),
         "from": lambda path: paths.run(path, "cat /workspace/payload"),
     }
-    for direction, copy in directions.items():
-        through, direct = paths.medians(COPY_ROUNDS, copy)
-        rates = (f"{megabytes(COPY_BYTES / seconds)}/s" for seconds in (through, direct))
-        share = direct / through
-        yield f"1 GiB {direction} the box", *rates, f"{share:.0%}", verdict("70%", share >= 0.7)
+
+    def compare(link: str, *direct_paths: str) -> Iterator[Row]:
+        for direction, copy in directions.items():
+            through, *others = paths.medians(COPY_ROUNDS, copy, *direct_paths)
+            for path, direct in zip(direct_paths, others, strict=True):
+                rates = (f"{megabytes(COPY_BYTES / seconds)}/s" for seconds in (through, direct))
+                share, measure = direct / through, f"1 GiB {direction} the box, {link}, {path}"
+                yield measure, *rates, f"{share:.0%}", verdict("70%", share >= 0.7)
+
+    yield from compare("no limit", PLAIN, SAME_CIPHER)
+    limit = "tc qdisc add dev {} root tbf rate 1gbit burst 1m latency 20ms"
+    for machine in node.MACHINES:
+        Host().run(limit.format(machine.name))
+        Host.of(paths.users.sandbox.processes, machine.name).run(limit.format("eth0"))
+    yield from compare("1 Gbit/s", SAME_CIPHER)
 
 
 def idle_logins(paths: Paths) -> Iterator[Row]:
@@ -124,7 +138,7 @@ def run(profile: str) -> None:
         print(
             "| Measure | Through the gateway | Direct | Difference | Target |\n" + "|---" * 5 + "|"
         )
-        for measure in (logins, copies, idle_logins):
+        for measure in (logins, idle_logins, copies):
             for row in measure(paths):
                 print(f"| {' | '.join(row)} |", flush=True)
     finally:

@@ -15,7 +15,7 @@ from sandbox import tools
 
 TOOLKIT_SCRIPT = Path(__file__).parents[2] / "image/toolkit.sh"
 PROGRAMS = ["containerd", "runc", "containernetworking-plugins", "mmdebstrap"]
-NETWORK_TOOLS = {"ip": "bin/ip", "nft": "usr/sbin/nft"}
+NETWORK_TOOLS = {"ip": "bin/ip", "tc": "sbin/tc", "nft": "usr/sbin/nft"}
 NETWORK_PACKAGES = [
     *("iproute2", "libbpf1", "libelf1", "libbsd0", "libmd0", "libmnl0"),
     *("nftables", "libnftables1", "libnftnl11", "libxtables12", "libjansson4", "libedit2"),
@@ -42,7 +42,7 @@ def programs() -> Path:
 
 
 def network_tools() -> Path:
-    """A folder with ip and nft, which find their own libraries."""
+    """A folder with ip, tc and nft, which find their own libraries."""
 
     def install(prefix: Path) -> None:
         _unpack(NETWORK_PACKAGES, prefix / "root")
@@ -52,7 +52,7 @@ def network_tools() -> Path:
             (prefix / name).write_text(f"#!/bin/sh\n{command}\n")
             (prefix / name).chmod(0o755)
 
-    return tools.once("box-network", NETWORK_PACKAGES, install)
+    return tools.once("box-network", [*NETWORK_PACKAGES, *NETWORK_TOOLS], install)
 
 
 def cluster_tools() -> Path:

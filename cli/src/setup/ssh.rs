@@ -75,6 +75,8 @@ Host gpu-dev-???????? gpu-dev-????????-? gpu-dev-????????-??
     ProxyJump {GATEWAY_ALIAS}
     StrictHostKeyChecking accept-new
     ServerAliveInterval 60
+    # Copies are slower with ssh's first choice, ChaCha20.
+    Ciphers aes128-gcm@openssh.com,aes256-gcm@openssh.com
 
 Host {names}
     HostName {host}
