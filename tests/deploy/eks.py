@@ -30,6 +30,8 @@ class Eks(ThreadingHTTPServer):
         self.http = httpx.Client(trust_env=False, timeout=120)
         # The emulator makes these IDs up; the real ones are in the EC2 emulator.
         self.network: Json = {}
+        # The emulator forgets a node group's launch template.
+        self.launch_template: Json = {}
         self.admitted: set[str] = set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -113,7 +115,11 @@ class Handler(BaseHTTPRequestHandler):
                 cluster = self.server.describe(reply.json()["cluster"])
                 content = json.dumps({"cluster": cluster}).encode()
             if (self.command, target.path) == ("POST", f"/clusters/{CLUSTER}/node-groups"):
+                self.server.launch_template = json.loads(body)["launchTemplate"]
                 self.server.launch(reply.raise_for_status().json()["nodegroup"])
+            if target.path.startswith(f"/clusters/{CLUSTER}/node-groups/") and reply.is_success:
+                group = reply.json()["nodegroup"] | {"launchTemplate": self.server.launch_template}
+                content = json.dumps({"nodegroup": group}).encode()
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(content)))
