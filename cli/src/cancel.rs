@@ -19,9 +19,18 @@ pub struct Args {
     /// Its owner, if that is not you
     #[arg(long)]
     user: Option<String>,
+    /// What its owner is told, if that is not you
+    #[arg(long, short, requires = "user")]
+    reason: Option<String>,
 }
 
 pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<()> {
+    let is_one_line =
+        |text: &String| text.chars().count() <= 255 && !text.contains(char::is_control);
+    ensure!(
+        args.reason.as_ref().is_none_or(is_one_line),
+        "--reason must be one line of at most 255 characters; shorten it"
+    );
     let user = args.user.as_ref().unwrap_or(&deployment.caller);
     let id = resolve(deployment, user, &args.id.trim().to_ascii_lowercase()).await?;
     let mut row = read_row(deployment, &id).await?;
@@ -34,6 +43,8 @@ pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<
             "type": "cancellation",
             "reservation_id": id,
             "user_id": user,
+            "cancelled_by": deployment.caller,
+            "reason": args.reason,
             "version": CLIENT_VERSION,
         };
         send(deployment, message).await?;

@@ -1,4 +1,4 @@
-//! `gpuslice disk rename`. The stock client's own rename retags snapshots, which we do not go by.
+//! `gpuslice disk`. The stock client's own rename retags snapshots, which we do not go by.
 
 use anyhow::Result;
 use gpuslice_control::disks;
@@ -17,12 +17,29 @@ pub enum Command {
         #[arg(long)]
         user: Option<String>,
     },
+    /// Have a disk's next box start from one of its older snapshots; the others are kept
+    Restore {
+        name: String,
+        snapshot: String,
+        /// Its owner [default: your IAM name]
+        #[arg(long)]
+        user: Option<String>,
+    },
 }
 
 pub async fn run(command: Command, deployment: &Deployment, output: Output) -> Result<()> {
-    let Command::Rename { old, new, user } = &command;
+    let (Command::Rename { user, .. } | Command::Restore { user, .. }) = &command;
     let user = user.as_ref().unwrap_or(&deployment.caller);
-    disks::rename(deployment, user, old, new).await?;
-    let renamed = json!({ "user": user, "old": old, "new": new });
-    Ok(output.show(&renamed, |_| plain(&format!("{user}'s disk '{old}' is now '{new}'.")))?)
+    let (done, said) = match &command {
+        Command::Rename { old, new, .. } => {
+            disks::rename(deployment, user, old, new).await?;
+            (json!({ "user": user, "old": old, "new": new }), format!("'{old}' is now '{new}'"))
+        }
+        Command::Restore { name, snapshot, .. } => {
+            disks::restore(deployment, user, name, snapshot).await?;
+            let done = json!({ "user": user, "disk": name, "snapshot": snapshot });
+            (done, format!("'{name}' now starts from {snapshot}"))
+        }
+    };
+    Ok(output.show(&done, |_| plain(&format!("{user}'s disk {said}.")))?)
 }

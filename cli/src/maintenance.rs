@@ -1,6 +1,7 @@
 //! `gpuslice maintenance`: refuses new requests for a SKU. What runs or waits is left alone.
 
 use anyhow::Result;
+use gpuslice_control::availability::pass_on_maintenance;
 use gpuslice_platform::ports::{Result as Reached, Table};
 use gpuslice_platform::wire::availability::{Row, set_maintenance};
 use serde::Serialize;
@@ -41,6 +42,7 @@ pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<
         };
         let write = set_maintenance(&deployment.sku(sku)?.name, reason);
         deployment.outside.tables.write(vec![write]).await?;
+        pass_on_maintenance(deployment, &rows(deployment).await?).await?;
     }
     Ok(output.show(&closures(deployment).await?, |closures| {
         if closures.is_empty() {
@@ -56,8 +58,7 @@ pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<
 
 /// Every SKU that takes no requests, in the catalog's order.
 pub async fn closures(deployment: &Deployment) -> Reached<Vec<Closure>> {
-    let rows = deployment.outside.tables.scan(Table::Availability).await?;
-    let rows: Vec<_> = rows.into_iter().map(Row).collect();
+    let rows = rows(deployment).await?;
     let reason = |name: &str| rows.iter().find(|row| row.sku() == name)?.maintenance();
     let closures = deployment.catalog.skus().iter().filter_map(|sku| {
         let pool = &sku.machine.name;
@@ -65,4 +66,8 @@ pub async fn closures(deployment: &Deployment) -> Reached<Vec<Closure>> {
         Some(Closure { sku: sku.name.clone(), reason: reason(&sku.name).or_else(of_pool)? })
     });
     Ok(closures.collect())
+}
+
+async fn rows(deployment: &Deployment) -> Reached<Vec<Row>> {
+    Ok(deployment.outside.tables.scan(Table::Availability).await?.into_iter().map(Row).collect())
 }

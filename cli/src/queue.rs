@@ -43,8 +43,7 @@ pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<
     if !ledgers.is_empty() {
         let inventory = deployment.outside.cluster.inventory().await?;
         for (machine, ledger) in ledgers {
-            let fleet =
-                deployment.fleet(&inventory, machine, &|id, node| ledger.is_claimed(id, node));
+            let fleet = deployment.fleet(&inventory, machine, &[&ledger]).await;
             waiters.extend(outlooks(&ledger, &deployment.scene(machine, &fleet, deployment.now())));
         }
     }

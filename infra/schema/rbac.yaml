@@ -30,6 +30,9 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices, resourceclaims]
     verbs: [list]
+  - apiGroups: [storage.k8s.io]
+    resources: [csinodes]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -56,6 +59,9 @@ rules:
     resources: [pods]
     verbs: [watch]
   - apiGroups: [""]
+    resources: [events, services]
+    verbs: [list]
+  - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
   - apiGroups: [""]
@@ -66,7 +72,7 @@ rules:
     verbs: [get, list, create, delete]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [get, create]
+    verbs: [get, list, create]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, create]

@@ -102,7 +102,7 @@ impl<'a> Estate<'a> {
             cluster.list(Kind::SERVICE.within(&deployment.settings.namespace), None),
         )?;
         let nodes = deployment.catalog.machines().flat_map(|machine| {
-            let nodes = deployment.fleet(&inventory, machine, &|_, _| false).nodes;
+            let nodes = deployment.nodes_of(&inventory, machine).nodes;
             nodes.into_iter().map(move |node| (node.name.clone(), (machine, node)))
         });
         let name =

@@ -175,6 +175,7 @@ impl<'a> Judge<'a> {
                 duration,
                 labels: Default::default(),
                 policy: None,
+                exact: false,
             },
             group,
             options: Options {
@@ -197,6 +198,7 @@ impl<'a> Judge<'a> {
             ports: Some(self.ports(row, pod)),
             progress: "Starting the box.".into(),
             troubled_since: None,
+            ends_by: None,
         });
         if row.status() == "active" {
             let expires = row.time("expires_at");
@@ -300,6 +302,7 @@ impl<'a> Judge<'a> {
                 warned: None,
                 trouble: None,
                 oom: None,
+                lost_time: Default::default(),
                 gateway: self.service.settings.gateway.clone(),
             });
         }

@@ -20,6 +20,7 @@ pub struct Snapshot {
     pub snapshot_id: String,
     pub start_time: jiff::Timestamp,
     pub state: String,
+    volume_id: Option<String>,
     pub volume_size: Option<u32>,
     tags: Option<Vec<Tag>>,
 }
@@ -42,6 +43,11 @@ struct Page {
 pub type Snapshots = BTreeMap<DiskKey, Vec<Snapshot>>;
 
 impl Snapshot {
+    /// EC2 gives a copy this volume ID, and the time of the copying as its start.
+    fn is_copy(&self) -> bool {
+        self.volume_id.as_deref() == Some("vol-ffffffff")
+    }
+
     pub fn tag(&self, key: &str) -> Option<&str> {
         self.tags.iter().flatten().find(|tag| tag.key == key).map(|tag| &*tag.value)
     }
@@ -80,6 +86,10 @@ fn parse(text: &str) -> Result<Snapshots> {
     }
     // Those from before disks had names count only if the default disk has no others.
     unnamed.extend(named);
+    // Backups and scanners copy old snapshots with their tags. A clone has nothing but a copy.
+    for snapshots in unnamed.values_mut().filter(|all| !all.iter().all(Snapshot::is_copy)) {
+        snapshots.retain(|snapshot| !snapshot.is_copy());
+    }
     Ok(unnamed)
 }
 
@@ -127,6 +137,26 @@ mod tests {
             ids(&parse(&json!([unnamed, named]).to_string()).unwrap(), "default"),
             ["snap-named"]
         );
+    }
+
+    #[test]
+    fn a_copy_counts_only_for_a_disk_that_has_nothing_else() {
+        let copy = |id, disk| {
+            let mut copy = snapshot(id, "2026-08-18T00:00:00Z", Some(disk));
+            copy["VolumeId"] = "vol-ffffffff".into();
+            copy
+        };
+        let list = json!([
+            snapshot("A", "2026-08-01T00:00:00Z", Some("work")),
+            snapshot("B", "2026-08-10T00:00:00Z", Some("work")),
+            copy("C", "work"),
+            copy("D", "clone"),
+        ]);
+
+        let found = parse(&list.to_string()).unwrap();
+
+        assert_eq!(ids(&found, "work"), ["B", "A"]);
+        assert_eq!(ids(&found, "clone"), ["D"]);
     }
 
     #[test]

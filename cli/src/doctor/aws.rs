@@ -94,10 +94,13 @@ async fn availability(deployment: &Deployment) -> Finding {
 
 async fn ledgers(deployment: &Deployment) -> Finding {
     let check = Check("reservations");
-    let ledgers = match deployment.ledgers(None).await {
-        Ok(ledgers) => ledgers,
-        Err(error) => return check.problem(format!("{error:#}"), DEPLOY),
-    };
+    let (ledgers, unreadable) =
+        deployment.read_ledgers(deployment.catalog.machines().collect()).await;
+    if !unreadable.is_empty() {
+        let remedy = "Restore the item from a backup of the ledger table, or end its reservation with `gpuslice cancel`.";
+        return check
+            .problem(some_of(unreadable), if ledgers.is_empty() { DEPLOY } else { remedy });
+    }
     let live: Vec<_> = ledgers.iter().flat_map(|(_, it)| it.reservations.values()).collect();
     let long_ago = deployment.now() - LATE - deployment.settings.grace;
     let overdue = live.iter().filter(|reservation| match &reservation.state {

@@ -1,5 +1,6 @@
 //! Checks that the cluster can be read, and has what boxes rely on.
 
+use gpuslice_control::health;
 use gpuslice_core::catalog::RESOURCE_PREFIX;
 use gpuslice_platform::inventory::{Inventory, TYPE_LABEL, ZONE_LABEL};
 use gpuslice_platform::objects::{Node, slim};
@@ -34,6 +35,7 @@ pub(super) async fn check(deployment: &Deployment) -> Vec<Finding> {
             access.ok(format!("{} nodes, {} pods", inventory.nodes.len(), inventory.pods.len())),
             labels(deployment, &inventory, &unlabelled),
             devices(deployment, &inventory),
+            broken_nodes(deployment, &inventory).await,
             policy,
             enforcement,
             storage,
@@ -84,11 +86,21 @@ fn labels(deployment: &Deployment, inventory: &Inventory, unlabelled: &[Node]) -
     }
 }
 
+async fn broken_nodes(deployment: &Deployment, inventory: &Inventory) -> Finding {
+    let check = Check("broken nodes");
+    let (ledgers, _) = deployment.read_ledgers(deployment.catalog.machines().collect()).await;
+    match health::broken_nodes(deployment, ledgers.iter().map(|(_, ledger)| ledger), inventory) {
+        broken if broken.is_empty() => check.ok("none"),
+        broken => check.problem(
+            some_of(broken),
+            "Mend the cause, or terminate the instance so that its group replaces it.",
+        ),
+    }
+}
+
 fn devices(deployment: &Deployment, inventory: &Inventory) -> Finding {
-    let fleets = deployment
-        .catalog
-        .machines()
-        .map(|machine| deployment.fleet(inventory, machine, &|_, _| true));
+    let fleets =
+        deployment.catalog.machines().map(|machine| deployment.nodes_of(inventory, machine));
     let withheld: Vec<_> = (fleets.flat_map(|fleet| fleet.nodes))
         .filter_map(|node| Some(format!("{} ({})", node.name, node.withheld?)))
         .collect();

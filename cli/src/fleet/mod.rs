@@ -112,9 +112,10 @@ pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<
         async { Ok(closures(deployment).await?) },
         async { Ok(deployment.outside.cluster.inventory().await?) },
     )?;
-    let mut pools: Vec<_> = (ledgers.iter())
-        .map(|(machine, ledger)| survey::pool(deployment, machine, ledger, &inventory, &closures))
-        .collect();
+    let mut pools = Vec::new();
+    for (machine, ledger) in &ledgers {
+        pools.push(survey::pool(deployment, machine, ledger, &inventory, &closures).await);
+    }
     let is_shown = |node: &Node| {
         let has = |user: &String| node.holders.iter().any(|holder| holder.user == *user);
         args.node.as_ref().is_none_or(|part| node.name.contains(part))

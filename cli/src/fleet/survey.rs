@@ -18,14 +18,14 @@ use crate::output::Moment;
 
 type Claim<'a> = (&'a Reservation, &'a Placement);
 
-pub(super) fn pool(
+pub(super) async fn pool(
     service: &Service,
     machine: &Machine,
     ledger: &Ledger,
     inventory: &Inventory,
     closures: &[Closure],
 ) -> Pool {
-    let fleet = service.fleet(inventory, machine, &|id, node| ledger.is_claimed(id, node));
+    let fleet = service.fleet(inventory, machine, &[ledger]).await;
     let scene = service.scene(machine, &fleet, service.now());
     let queue = ledger.queue();
     let skus = ledger.offers(&scene).into_iter().map(|offer| Supply {
@@ -56,6 +56,14 @@ pub(super) fn pool(
             None if record.is_some_and(|record| record.slicing.is_changing()) => slicing.take(),
             None => node.withheld.clone(),
         };
+        let quarantine = record.and_then(|record| record.quarantine_at(scene.now));
+        let withheld = withheld.or(ledger.set_aside.nodes.get(&node.name).cloned()).or(quarantine
+            .map(|it| {
+                format!(
+                    "a box could not start here, and the next try is at {}. {}",
+                    it.until, it.why
+                )
+            }));
         let vacant = if withheld.is_some() { Unit::Withheld } else { Unit::Free };
         let mut notes: Vec<_> = slicing.into_iter().chain(node.notes.clone()).collect();
         notes.extend(remarks.remove(&*node.name).unwrap_or_default());

@@ -49,6 +49,7 @@ impl Diff {
             service.store.load_all(),
             service.outside.cluster.inventory()
         )?;
+        let ledgers = ledgers.pools;
         declarations.add(proposed.unwrap_or_default().iter().cloned());
         let shown: BTreeSet<Target> = match proposed {
             Some(proposed) => {

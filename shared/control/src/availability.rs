@@ -22,8 +22,8 @@ pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> 
     refresh(invocation, capacity_changed_at(&event)).await.map(|rows| json!({ "refreshed": rows }))
 }
 
-/// Returns how many rows it refreshed. If the cluster or a ledger cannot be read, the last figures
-/// stay, with their old timestamp. `changed_at` is when the change that calls for this was made.
+/// Returns how many rows it refreshed. If the cluster or a pool's ledger cannot be read, the figures
+/// that depend on it stay, with their old timestamp. `changed_at` is when the change that calls for this was made.
 pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result<usize> {
     let outside = &service.outside;
     let observed_at = service.now();
@@ -51,8 +51,12 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
     let gateway = service.settings.gateway();
     let (empty, mut writes) = (Ledger::default(), Vec::new());
     for machine in service.catalog.machines() {
-        let ledger = ledgers.get(&machine.name).map_or(&empty, |snapshot| &snapshot.ledger);
-        let fleet = service.fleet(&inventory, machine, &|id, node| ledger.is_claimed(id, node));
+        if let Some(fault) = ledgers.unreadable.get(&machine.name) {
+            tracing::warn!(pool = machine.name, %fault, "its figures keep their last values");
+            continue;
+        }
+        let ledger = ledgers.pools.get(&machine.name).map_or(&empty, |snapshot| &snapshot.ledger);
+        let fleet = service.fleet(&inventory, machine, &[ledger]).await;
         let queue = ledger.queue();
         for offer in ledger.offers(&service.scene(machine, &fleet, service.now())) {
             let Some(sku) = service.catalog.sku(&offer.sku) else { continue };
@@ -85,8 +89,15 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
     );
     // Each row by itself: one that a later refresh has written must not hold back the rest.
     try_join_all(writes.into_iter().map(|write| outside.tables.attempt(vec![write]))).await?;
+    pass_on_maintenance(service, &rows).await?;
     outside.events.measure("AvailabilityRefreshed", None, 1.0);
     Ok(refreshed)
+}
+
+/// Shows the slices of a closed type as closed, and opens them again with it.
+pub async fn pass_on_maintenance(service: &Service, rows: &[Row]) -> Result<()> {
+    let writes = availability::pass_on_maintenance(&service.catalog, rows).into_iter();
+    try_join_all(writes.map(|write| service.outside.tables.attempt(vec![write]))).await.map(drop)
 }
 
 /// A virtual SKU has no group; it, and a type that has none, count their nodes in service.

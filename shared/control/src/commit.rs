@@ -21,7 +21,7 @@ pub struct Extras {
     /// Writes that commit together with a reservation's own change.
     pub bound: BTreeMap<ReservationId, Vec<Write>>,
     /// Writes that may commit after the rest.
-    pub loose: Vec<Write>,
+    pub loose: Vec<Part>,
 }
 
 pub struct Committed {
@@ -97,7 +97,7 @@ impl Service {
         }
         ranked.sort_by_key(|(urgency, _)| *urgency);
         parts.extend(ranked.into_iter().map(|(_, part)| part));
-        parts.extend(extras.bound.into_values().flatten().chain(extras.loose).map(Part::from));
+        parts.extend(extras.bound.into_values().flatten().map(Part::from).chain(extras.loose));
 
         if parts.is_empty() && after.agenda == before.ledger.agenda {
             return Ok(Committed { snapshot: before.clone(), events: Vec::new() });
@@ -140,7 +140,7 @@ impl Service {
             self.rows().change(old, new, now).map(|update| row::key(old.id()).update(update)),
         );
         if old.state.ending().is_none() && new.state.ending().is_some() {
-            writes.push(directory::leave(&new.request));
+            writes.push(directory::leave(&new.request.user, new.id()));
         }
         if row::status(old) != row::status(new) {
             noted.statuses.push((self.rows().picture(new), row::status(old)));
@@ -177,7 +177,11 @@ fn urgency_of(old: &Reservation, new: &Reservation) -> Urgency {
 }
 
 fn node_parts(before: &Ledger, after: &mut Ledger) -> Vec<Part> {
-    after.nodes.retain(|_, record| *record != NodeRecord::default());
+    // An entry that is set aside must stay as it is.
+    let unreadable = &before.set_aside.nodes;
+    after
+        .nodes
+        .retain(|name, record| *record != NodeRecord::default() && !unreadable.contains_key(name));
     let names: BTreeSet<_> = before.nodes.keys().chain(after.nodes.keys()).collect();
     let part = |name: &String| {
         let mut part = Part::default();

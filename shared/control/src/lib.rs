@@ -6,6 +6,8 @@ mod amend;
 pub mod availability;
 pub mod commit;
 pub mod disks;
+mod fleet;
+pub mod health;
 pub mod intake;
 pub mod pool;
 pub mod processor;

@@ -1,23 +1,25 @@
 //! What a process keeps between invocations, and what one invocation adds to it.
 
+use std::cell::Cell;
+use std::fmt::Display;
 use std::ops::Deref;
 use std::time::Duration;
 
 use gpuslice_core::catalog::{Catalog, Machine};
 use gpuslice_core::fleet::Fleet;
-use gpuslice_core::id::ReservationId;
 use gpuslice_core::lifecycle::Rules;
 use gpuslice_core::lifecycle::schedule::Scene;
 use gpuslice_core::plan::Allowances;
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::devbox::Template;
-use gpuslice_platform::inventory::{Inventory, Viewpoint};
 use gpuslice_platform::lambda::{self, Call};
 use gpuslice_platform::ports::{Collection, Event, Kind, Outside, Result};
 use gpuslice_platform::settings::{Settings, read_text};
 use gpuslice_platform::store::Store;
 use gpuslice_platform::wire::row::Rows;
 use serde_json::Value;
+
+use crate::fleet::VolumeLimits;
 
 /// Left at the end of an invocation, to commit what was done and arrange the next pass.
 const WIND_DOWN: Duration = Duration::from_secs(8);
@@ -28,6 +30,9 @@ pub struct Service {
     pub template: Template,
     pub outside: Outside,
     pub store: Store,
+    pub(crate) volume_limits: VolumeLimits,
+    /// How many times [`Self::note_stalled`] was called since the sweep last counted.
+    pub(crate) stalled: Cell<u32>,
 }
 
 pub struct Invocation<'a> {
@@ -54,7 +59,9 @@ impl Service {
     pub fn new(catalog: Catalog, settings: Settings, outside: Outside) -> anyhow::Result<Self> {
         let overlay = settings.pod_overlay.as_deref().map(read_text).transpose()?;
         let template = Template::new(&settings, overlay.as_deref())?;
-        Ok(Self { store: Store::new(outside.tables.clone()), settings, catalog, template, outside })
+        let store = Store::new(outside.tables.clone(), outside.clock.clone());
+        let (volume_limits, stalled) = Default::default();
+        Ok(Self { settings, catalog, template, outside, store, volume_limits, stalled })
     }
 
     pub fn now(&self) -> Timestamp {
@@ -86,18 +93,6 @@ impl Service {
         Kind::POD.within(&self.settings.namespace)
     }
 
-    /// `is_claimed` says whether the ledger accounts for a reservation's devices on a node.
-    pub fn fleet(
-        &self,
-        inventory: &Inventory,
-        machine: &Machine,
-        is_claimed: &dyn Fn(&ReservationId, &str) -> bool,
-    ) -> Fleet {
-        let (catalog, namespace, tolerations) =
-            (&self.catalog, &self.settings.namespace, self.template.tolerations());
-        inventory.fleet(machine, Viewpoint { catalog, namespace, tolerations, is_claimed })
-    }
-
     pub fn scene<'a>(
         &'a self,
         machine: &'a Machine,
@@ -105,6 +100,13 @@ impl Service {
         now: Timestamp,
     ) -> Scene<'a> {
         Scene { catalog: &self.catalog, machine, fleet, allowances: self.rules().allowances, now }
+    }
+
+    /// Logs work that failed or is stuck, and will be tried again. The sweep meets all such work
+    /// each minute and counts it, so an alarm fires for any that lasts.
+    pub(crate) fn note_stalled(&self, what: impl Display) {
+        tracing::warn!(stalled = true, "{what}");
+        self.stalled.set(self.stalled.get().saturating_add(1));
     }
 
     /// Events report what is committed already, so failing to send them fails nothing.

@@ -93,14 +93,18 @@ impl<'c> Case<'c> {
 
     /// Waiters have the promises that the `last` plan gave them.
     fn with_pool<T>(&self, asks: &[Ask], last: &Plan, run: impl FnOnce(&Pool<'_>) -> T) -> T {
-        let claims =
-            self.held.iter().map(|(id, placement, until)| Claim { id, placement, until: *until });
+        let claims = self.held.iter().map(|(id, placement, until)| Claim {
+            id,
+            placement,
+            until: *until,
+            has_disk: false,
+        });
         let waiter = |(index, ask)| {
             let promise = match last.decisions.get::<usize>(index) {
                 Some(Decision::Wait { promise, .. }) => promise.as_ref(),
                 _ => None,
             };
-            Waiter { ask, arrived: NOW, promise, not_before: NOW, shunned: &[] }
+            Waiter { ask, arrived: NOW, has_disk: false, promise, not_before: NOW, shunned: &[] }
         };
         run(&Pool {
             catalog: self.catalog,
@@ -129,7 +133,15 @@ fn node(catalog: &Catalog, machine: &Machine, sort: Sort, index: usize) -> Node 
 
 fn ask(sku: &str, count: u32, nodes: u32, minutes: u32) -> Ask {
     let duration = MINUTE * minutes;
-    Ask { sku: sku.into(), count, nodes, duration, labels: BTreeMap::new(), policy: None }
+    Ask {
+        sku: sku.into(),
+        count,
+        nodes,
+        duration,
+        labels: BTreeMap::new(),
+        policy: None,
+        exact: false,
+    }
 }
 
 /// This thread's CPU time where Linux tells it, so that other work on the machine does not count.

@@ -18,6 +18,22 @@ pub struct Ledger {
     pub reservations: BTreeMap<ReservationId, Reservation>,
     pub nodes: BTreeMap<String, NodeRecord>,
     pub agenda: Agenda,
+    pub set_aside: SetAside,
+}
+
+/// Stored entries that cannot be decoded, each with the reason. They stay in the table untouched.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SetAside {
+    /// By short ID. Such a reservation's pod counts as someone else's, so its devices stay withheld.
+    pub reservations: BTreeMap<String, String>,
+    /// By name. Nothing starts on such a node, since its entry may be a fence.
+    pub nodes: BTreeMap<String, String>,
+}
+
+impl SetAside {
+    pub fn reasons(&self) -> impl Iterator<Item = &String> {
+        self.reservations.values().chain(self.nodes.values())
+    }
 }
 
 /// What concerns the pool as a whole.
@@ -39,6 +55,28 @@ pub struct NodeRecord {
     pub idle_since: Option<Timestamp>,
     /// Since when it has been fenced, to be taken out of its group or by a spot interruption.
     pub retiring: Option<Retiring>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantine: Option<Quarantine>,
+    /// Set in a record that is named after an EC2 instance for which the cluster has no node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unjoined_since: Option<Timestamp>,
+}
+
+/// A box could not start on the node, through the node's fault. It is dropped when one has started.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quarantine {
+    /// A sentence.
+    pub why: String,
+    /// Nothing starts there before this.
+    pub until: Timestamp,
+    /// How many quarantines it has had in a row.
+    pub count: u32,
+}
+
+impl NodeRecord {
+    pub fn quarantine_at(&self, now: Timestamp) -> Option<&Quarantine> {
+        self.quarantine.as_ref().filter(|quarantine| now < quarantine.until)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +112,12 @@ impl Ledger {
         }
     }
 
+    /// Its multinode group in order of rank, itself included; empty if it has none.
+    pub fn peers_of(&self, reservation: &Reservation) -> Vec<ReservationId> {
+        let group = reservation.request.group.as_ref();
+        group.map(|group| ids_of(&self.members(&group.id))).unwrap_or_default()
+    }
+
     pub fn members(&self, group: &ReservationId) -> Vec<&Reservation> {
         let is_member = |member: &&Reservation| {
             member.request.group.as_ref().is_some_and(|its| its.id == *group)
@@ -97,9 +141,13 @@ impl Ledger {
     pub fn standing(&self, allowances: Allowances, now: Timestamp) -> BTreeMap<String, Standing> {
         let standing = |record: &NodeRecord| {
             let slicing = record.slicing.standing(allowances, now);
-            Standing { fence: record.retiring.map(|_| Fence::Closed).or(slicing.fence), ..slicing }
+            let is_closed = record.retiring.is_some() || record.quarantine_at(now).is_some();
+            Standing { fence: is_closed.then_some(Fence::Closed).or(slicing.fence), ..slicing }
         };
-        self.nodes.iter().map(|(name, record)| (name.clone(), standing(record))).collect()
+        let closed = Standing { fence: Some(Fence::Closed), ..Standing::default() };
+        let unreadable = self.set_aside.nodes.keys().map(|name| (name.clone(), closed.clone()));
+        let readable = self.nodes.iter().map(|(name, record)| (name.clone(), standing(record)));
+        readable.chain(unreadable).collect()
     }
 
     /// The nodes that are fenced for a re-slice.
@@ -119,17 +167,17 @@ impl Ledger {
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place<'a> {
     pub arrived: Timestamp,
-    pub recorded: Timestamp,
+    recorded: Timestamp,
     id: &'a ReservationId,
 }
 
-/// A group has the place of its first part to come.
+/// A group has the place of its last part, so it passes nobody who came while it was incomplete.
 pub fn place_of<'a>(unit: &[&'a Reservation]) -> Place<'a> {
     let place = |member: &&'a Reservation| {
         let Request { arrived, recorded, id, .. } = &member.request;
         Place { arrived: *arrived, recorded: *recorded, id }
     };
-    unit.iter().map(place).min().expect("a unit has a member")
+    unit.iter().map(place).max().expect("a unit has a member")
 }
 
 pub fn ids_of(unit: &[&Reservation]) -> Vec<ReservationId> {

@@ -17,3 +17,4 @@ pub mod reslice;
 pub mod scaling;
 pub mod simulate;
 pub mod time;
+pub mod yaml;

@@ -10,14 +10,15 @@ use crate::id::ReservationId;
 use crate::plan::{Ask, Placement, Promise};
 use crate::time::Timestamp;
 
-/// A valid request for one box. It never changes once recorded.
+/// A valid request for one box.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub id: ReservationId,
     pub user: String,
     pub github_user: String,
     pub name: Option<String>,
-    /// By SQS's clock, not the client's.
+    /// By SQS's clock, not the client's. It sets the place in the queue, so the ledger moves it
+    /// later for a request that was delivered after others had been promised their starts.
     pub arrived: Timestamp,
     /// By our clock. Waits are counted from here, and it orders requests that arrived together.
     pub recorded: Timestamp,
@@ -85,6 +86,12 @@ pub struct Reservation {
     pub applied: Setup,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shunned: Vec<(String, Timestamp)>,
+    /// Why its last claim came to nothing, until its next one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub setback: Option<Setback>,
+    /// How long it has waited with no start time, not counting [`Waiting::startless_since`].
+    #[serde(default, skip_serializing_if = "Duration::is_zero")]
+    pub startless_for: Duration,
     /// The messages whose edits were made, so that a redelivery makes none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub edits_seen: Vec<String>,
@@ -128,6 +135,27 @@ pub struct Waiting {
     pub promise: Option<Promise>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<Hold>,
+    /// Since when its outlook has had no start time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub startless_since: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suspended: Option<SuspendedPromise>,
+}
+
+/// What a waiter was promised before one of those nodes went out of service. The node may be back
+/// in seconds, so no later request may extend into that time meanwhile.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SuspendedPromise {
+    pub nodes: Vec<String>,
+    pub start: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Setback {
+    /// A sentence.
+    pub why: String,
+    /// It keeps its place in the queue, but is not started before this.
+    pub retry_at: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,8 +175,12 @@ pub struct Starting {
     /// Set once the pod and all that it needs exist.
     pub ports: Option<Ports>,
     pub progress: String,
-    /// Since when the scheduler has refused it, or its container has failed to start.
+    /// Since when Kubernetes has refused it, or has failed to start it.
     pub troubled_since: Option<Timestamp>,
+    /// Set if it started ahead of a request that is promised its node: the end that it was
+    /// planned with. A slow start does not move that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ends_by: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,6 +196,9 @@ pub struct Running {
     /// Why the box does not answer, or is about to stop.
     pub trouble: Option<String>,
     pub oom: Option<Oom>,
+    /// What [`Starting::ends_by`] took off its length, until a plan says how much it can have back.
+    #[serde(default, skip_serializing_if = "Duration::is_zero")]
+    pub lost_time: Duration,
     /// The gateway that its row names. It is stored so that a pass can tell when the row is stale.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gateway: Option<GatewayAddress>,
@@ -240,6 +275,8 @@ impl Reservation {
             wanted: Setup { jupyter: request.options.jupyter, ..Setup::default() },
             applied: Setup::default(),
             shunned: Vec::new(),
+            setback: None,
+            startless_for: Duration::ZERO,
             edits_seen: Vec::new(),
             notices: Vec::new(),
             history_lines: 0,

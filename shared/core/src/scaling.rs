@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::catalog::{Catalog, Machine};
-use crate::fleet::{Devices, Fleet, Node, Strategy};
+use crate::fleet::{Devices, Node, Strategy};
 use crate::layout::{CardLayout, NodeLayout};
 use crate::ledger::Ledger;
 use crate::lifecycle::schedule::Scene;
@@ -79,7 +79,7 @@ impl Ledger {
             demand.more.push(used.saturating_sub(spare));
             demand.needed = in_use;
         }
-        demand.needed.retain(|name| is_real(scene.fleet, name));
+        demand.needed.retain(|name| scene.fleet.node(name).is_some());
         demand
     }
 }
@@ -87,10 +87,6 @@ impl Ledger {
 fn nodes_in_use(ledger: &Ledger, scene: &Scene<'_>) -> BTreeSet<String> {
     let reslicing = ledger.reslicing_nodes(scene.allowances, scene.now);
     ledger.claimed_nodes().into_iter().map(String::from).chain(reslicing).collect()
-}
-
-fn is_real(fleet: &Fleet, name: &str) -> bool {
-    fleet.nodes.binary_search_by(|node| node.name.as_str().cmp(name)).is_ok()
 }
 
 impl Source {

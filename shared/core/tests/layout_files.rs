@@ -66,6 +66,8 @@ fn bad_file_is_refused_with_no_cluster() {
     for (file, cause) in [
         (with_rules("{gpus: [0], slices: {3g.40gb: 2, 1g.10gb: 1}}"), "9 memory slices of 8"),
         (with_rules("{gpus: [0], slices: {3g.40gb: 1, 1g.11gb: 1}}"), "the nearest is 1g.10gb"),
+        (with_rules("{gpus: [0], slices: {7g.79gb: 1}}"), "the nearest is 7g.80gb"),
+        (with_preset("all-balanced") + "\n---\nassign: []", "single YAML document"),
         (with_rules("{gpus: [0], mig: false, slices: {1g.10gb: 1}}"), "with MIG off"),
         (with_rules("{gpus: [0]}"), "give it 'slices'"),
         (with_rules("{gpus: most, mig: false}"), "'all' or a list"),
@@ -82,7 +84,7 @@ fn bad_file_is_refused_with_no_cluster() {
         ),
     ] {
         let error = declare(&file).unwrap_err();
-        assert!(error.contains(cause), "{error}");
+        assert!(error.contains(cause) && !error.contains("from_"), "{error}");
     }
 }
 
@@ -159,6 +161,23 @@ mig-configs:
     assert_eq!(on("a100-40gb", 2, &yaml).unwrap(), "2 of (7 x 1g.5gb)");
     assert_eq!(on("h100-80gb", 2, &yaml).unwrap(), "1 whole, 1 of (7 x 1g.10gb)");
     assert!(on("h200-141gb", 2, &yaml).unwrap_err().contains("none of its rules"));
+}
+
+#[test]
+fn config_map_is_found_among_other_documents_and_in_a_list() {
+    let config = "version: v1\nmig-configs: {x: [{devices: all, mig-enabled: false}]}";
+    let map = json!({ "kind": "ConfigMap", "data": { "config-default.yaml": config } });
+    let clients =
+        json!({ "kind": "ConfigMap", "data": { "clients.yaml": "systemd-services: []" } });
+    let daemon = json!({ "kind": "DaemonSet", "spec": { "template": {} } });
+
+    for file in [
+        format!("---\n{daemon}\n---\n{map}\n---\n{clients}\n---\n"),
+        format!("\u{feff}# NVIDIA\r\n{map}\r\n---\r\n{daemon}\r\n"),
+        json!({ "kind": "List", "items": [clients, map] }).to_string(),
+    ] {
+        assert_eq!(import(&file, None).unwrap().file, import(config, None).unwrap().file);
+    }
 }
 
 #[test]

@@ -30,6 +30,10 @@ enum Manager {
     Absent,
     /// Reports success, and changes nothing.
     Lies,
+    /// Pauses the device plugin, and gives up before it has touched the cards.
+    TimesOut,
+    /// Stops the kubelet, and fails.
+    KillsTheKubelet,
 }
 
 struct World {
@@ -39,6 +43,8 @@ struct World {
     entries: BTreeMap<String, Timestamp>,
     manager: Manager,
     mount_lag: Duration,
+    /// What the cards really hold, unless a run is changing them or has failed to.
+    cards: Option<NodeLayout>,
     /// When the run under way began, and whether it found its entry.
     run: Option<(Timestamp, bool)>,
     now: Timestamp,
@@ -62,7 +68,8 @@ impl World {
             config: Some("all-disabled".into()),
             run: Run::Succeeded,
             devices: whole.devices(),
-            named: Some(whole),
+            named: Some(whole.clone()),
+            is_paused: false,
             doubt: None,
         };
         Self {
@@ -72,6 +79,7 @@ impl World {
             entries: [("all-disabled".into(), Timestamp::default())].into(),
             manager: Manager::Works,
             mount_lag: MINUTE,
+            cards: Some(whole),
             run: None,
             now: Timestamp::default() + HOUR,
             labels: Vec::new(),
@@ -153,6 +161,12 @@ impl World {
                 (self.sight.config, self.sight.named) = (Some(config), Some(layout));
                 self.sight.run = Run::Unreported;
             }
+            Some(Patch::Pause) => (self.sight.is_paused, self.sight.devices) = (true, [].into()),
+            Some(Patch::Resume) => {
+                self.sight.is_paused = false;
+                self.sight.devices =
+                    self.cards.as_ref().map(NodeLayout::devices).unwrap_or_default();
+            }
             None => {}
         }
     }
@@ -168,14 +182,24 @@ impl World {
             (_, Manager::Absent) | (..6, _) => {}
             (_, Manager::Lies) => self.sight.run = Run::Succeeded,
             _ if !is_mounted => self.sight.run = Run::Failed,
+            // It goes by the cards, and leaves the device plugin as it is.
+            _ if self.cards.as_ref() == Some(layout) => {
+                (self.sight.run, self.run) = (Run::Succeeded, None)
+            }
+            (_, Manager::TimesOut) => {
+                (self.sight.run, self.sight.is_paused, self.run) = (Run::InFlight, true, None);
+                self.sight.devices.clear();
+            }
+            (_, Manager::KillsTheKubelet) => (self.sight.is_ready, self.cards) = (false, None),
             (..60, _) | (_, Manager::Hangs) => {
-                (self.sight.run, self.sight.devices) = (Run::InFlight, [].into())
+                (self.sight.run, self.sight.devices, self.cards) = (Run::InFlight, [].into(), None)
             }
             _ if fails => self.sight.run = Run::Failed,
             (..70, _) => self.sight.run = Run::Succeeded,
             _ => {
                 (self.sight.run, self.sight.devices, self.run) =
-                    (Run::Succeeded, layout.devices(), None)
+                    (Run::Succeeded, layout.devices(), None);
+                self.cards = Some(layout.clone());
             }
         }
     }
@@ -318,7 +342,28 @@ fn drift_is_repaired_but_a_restarting_plugin_is_not() {
     assert_eq!(world.wait(HOUR).labels.len(), 1);
 
     world.sight.devices.pop_first();
+    world.sight.is_held = true;
     world.wait(HOUR).assert_serves("all-balanced");
+    assert_eq!(world.labels.len(), 1, "a restart of the plugin needs no drain");
+}
+
+#[test]
+fn plugin_that_mig_manager_left_paused_is_named_and_brought_back() {
+    let mut world = World::h100(Manager::TimesOut);
+
+    world.demand("all-balanced").wait(2 * WAITS.deadline).assert_serves("all-disabled");
+
+    assert_eq!(world.news, [Outcome::Failed, Outcome::Restored]);
+    assert!(world.slicing.status().unwrap().contains("paused the device plugin"));
+}
+
+#[test]
+fn node_whose_kubelet_was_stopped_is_stuck_with_a_remedy_that_needs_none() {
+    let mut world = World::h100(Manager::KillsTheKubelet);
+
+    let status = world.demand("all-balanced").wait(2 * HOUR).slicing.status().unwrap();
+
+    assert!(world.slicing.is_stuck() && status.contains("kubelet") && status.contains("reboot"));
 }
 
 #[test]

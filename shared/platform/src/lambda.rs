@@ -53,8 +53,8 @@ impl Outside {
             queues: Rc::new(Sqs::new(&aws, settings)),
             events: Rc::new(EventBridge::new(&aws, settings)),
             groups: Rc::new(AutoScaling::new(&aws)),
-            keys: Rc::new(GitHub::new(web.clone(), &settings.github_url)),
-            files: Rc::new(S3 { aws, web }),
+            keys: Rc::new(GitHub::new(web, &settings.github_url)),
+            files: Rc::new(S3::new(&aws)),
             clock: Rc::new(SystemClock),
         }
     }

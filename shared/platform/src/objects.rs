@@ -287,3 +287,20 @@ pub struct ContainerExit {
     #[prost(message, optional, tag = "6")]
     pub finished_at: Option<Time>,
 }
+
+/// What a controller or a kubelet has reported of an object. It is read only as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ObjectEvent {
+    pub involved_object: Involved,
+    pub reason: String,
+    pub message: String,
+    pub last_timestamp: Option<jiff::Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Involved {
+    pub name: String,
+    pub uid: String,
+}

@@ -13,6 +13,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::wire::gateway::{Gateway, HostKey};
+use crate::wire::message::is_user_name;
 
 const VARIABLE_PREFIX: &str = "GPUSLICE_";
 const MAX_FILE_MIB: u64 = 4;
@@ -38,13 +39,14 @@ pub struct Settings {
     pub delegates: Vec<String>,
     pub github_url: String,
     pub image: Option<String>,
-    #[serde(deserialize_with = "pairs")]
+    #[serde(deserialize_with = "limits")]
     pub gpu_limits: BTreeMap<String, f64>,
     pub gateway: Option<GatewayAddress>,
     pub gateway_host_key: Option<HostKey>,
     pub host_network: HostNetwork,
     pub ranked_pods: Option<bool>,
     pub storage_class: String,
+    pub restore_storage_class: Option<String>,
     pub snapshot_class: String,
     pub disk_gib: u32,
     pub disk_contents_bucket: Option<String>,
@@ -77,6 +79,8 @@ pub struct Settings {
     pub config_lag: Duration,
     #[serde(rename = "idle_node_seconds", deserialize_with = "seconds")]
     pub idle_node: Duration,
+    #[serde(rename = "join_seconds", deserialize_with = "seconds")]
+    pub join: Duration,
     #[serde(rename = "snapshot_retry_seconds", deserialize_with = "seconds")]
     pub snapshot_retry: Duration,
 }
@@ -115,6 +119,7 @@ impl Default for Settings {
             host_network: HostNetwork::Never,
             ranked_pods: None,
             storage_class: "gpuslice-disk".into(),
+            restore_storage_class: None,
             snapshot_class: "gpuslice-disk".into(),
             disk_gib: 1024,
             disk_contents_bucket: None,
@@ -134,6 +139,7 @@ impl Default for Settings {
             reslice_deadline: seconds(900),
             config_lag: seconds(90),
             idle_node: seconds(900),
+            join: seconds(1800),
             snapshot_retry: seconds(30),
         }
     }
@@ -190,9 +196,14 @@ impl Settings {
         Some(Gateway { address: self.gateway.clone()?, host_key: self.gateway_host_key.clone()? })
     }
 
-    /// The most GPU equivalents that the user may hold and wait for at once.
+    /// The most GPU equivalents that the user may hold and wait for at once. Their own name
+    /// outranks any pattern, and a longer pattern outranks a shorter.
     pub fn gpu_limit(&self, user: &str) -> Option<f64> {
-        self.gpu_limits.get(user).or(self.gpu_limits.get("*")).copied()
+        let matches = |pattern: &&String| {
+            pattern.strip_suffix('*').is_some_and(|start| user.starts_with(start))
+        };
+        let longest = self.gpu_limits.keys().filter(matches).max_by_key(|pattern| pattern.len());
+        self.gpu_limits.get(user).or_else(|| self.gpu_limits.get(longest?)).copied()
     }
 }
 
@@ -226,6 +237,20 @@ fn seconds<'de, D: Deserializer<'de>>(variable: D) -> Result<Duration, D::Error>
 fn list<'de, D: Deserializer<'de>>(variable: D) -> Result<Vec<String>, D::Error> {
     let text = String::deserialize(variable)?;
     Ok(text.split(',').map(str::trim).filter(|entry| !entry.is_empty()).map(String::from).collect())
+}
+
+fn limits<'de, D: Deserializer<'de>>(variable: D) -> Result<BTreeMap<String, f64>, D::Error> {
+    let limits: BTreeMap<String, f64> = pairs(variable)?;
+    for (name, limit) in &limits {
+        if name != "*" && !is_user_name(name.strip_suffix('*').unwrap_or(name)) {
+            let remedy = "give a user's name, or the start of one followed by *";
+            return Err(D::Error::custom(format!("'{name}' can match no user; {remedy}")));
+        }
+        if !(0.0..f64::INFINITY).contains(limit) {
+            return Err(D::Error::custom(format!("the limit of '{name}' must be 0 or more")));
+        }
+    }
+    Ok(limits)
 }
 
 fn pairs<'de, D: Deserializer<'de>, T: FromStr>(

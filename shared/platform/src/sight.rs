@@ -1,11 +1,13 @@
 //! Reads a box's pod and node as the life cycle needs them.
 
-use gpuslice_core::lifecycle::sightings::{MachineSight, PodSight};
+use gpuslice_core::lifecycle::sightings::{Culprit, MachineSight, PodSight};
 use gpuslice_core::reservation::Reservation;
 use gpuslice_core::time::Timestamp;
 
+use crate::devbox::{TOOLKIT_CONTAINER, WORKSPACE_CONTAINER};
 use crate::objects::{
-    ATTEMPT_LABEL, Condition, ContainerStatus, Metadata, Node, Pod, RESERVATION_LABEL,
+    ATTEMPT_LABEL, BOX_CONTAINER, Condition, ContainerStatus, Metadata, Node, ObjectEvent, Pod,
+    RESERVATION_LABEL,
 };
 use crate::wire::excerpt;
 
@@ -65,13 +67,20 @@ impl Pod {
                 ("", exit) => {
                     PodSight::Dead { why: exit.unwrap_or("Its pod stopped.".into()), logs: None }
                 }
+                // One lost GPU makes the device plugin fail every pod that is sent there.
+                (reason @ ("UnexpectedAdmissionError" | "TopologyAffinityError"), _) => {
+                    let said = detail(reason, &status.message);
+                    PodSight::Rejected(format!("The node could not admit its pod ({said})."))
+                }
                 (reason, _) => PodSight::Displaced(format!(
                     "The node stopped its pod ({}).",
                     detail(reason, &status.message)
                 )),
             };
         }
-        if let Some(trouble) = self.containers().find_map(trouble) {
+        if let Some(trouble) =
+            self.containers().find_map(|container| trouble(container, self.culprit_for(container)))
+        {
             return trouble;
         }
         if self.condition("Ready", "True").is_some() {
@@ -85,7 +94,9 @@ impl Pod {
             None if status.phase == "Running" => {
                 PodSight::Starting("Waiting for its SSH server.".into())
             }
-            None => PodSight::Starting("Pulling the image and starting the box.".into()),
+            None => {
+                PodSight::Starting("Starting the box; a machine's first one takes minutes.".into())
+            }
         }
     }
 
@@ -107,6 +118,13 @@ impl Pod {
             .map(|container| container.name.as_str())
     }
 
+    /// Who answers for a container that cannot start: the user only for an image of their own.
+    fn culprit_for(&self, container: &ContainerStatus) -> Culprit {
+        let has_own_image = self.containers().any(|other| other.name == TOOLKIT_CONTAINER);
+        let is_users = [BOX_CONTAINER, WORKSPACE_CONTAINER].contains(&container.name.as_str());
+        if has_own_image && is_users { Culprit::Request } else { Culprit::Node }
+    }
+
     fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
         self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
     }
@@ -119,26 +137,59 @@ impl Pod {
     }
 }
 
-fn trouble(container: &ContainerStatus) -> Option<PodSight> {
-    let waiting = container.state.waiting.as_ref()?;
-    let said = detail(&waiting.reason, &waiting.message);
-    let pull_failure = format!(
-        "The image could not be pulled ({said}). Check its name, and that the cluster may read it."
-    );
-    let why = match waiting.reason.as_str() {
-        "InvalidImageName" | "ErrImageNeverPull" => {
-            return Some(PodSight::Dead { why: pull_failure, logs: None });
+/// What a warning about a starting pod or its volume claim means, if it keeps the pod from starting.
+pub fn obstacle(warning: &ObjectEvent) -> Option<PodSight> {
+    let (what, culprit) = match warning.reason.as_str() {
+        "FailedCreatePodSandBox" | "NetworkNotReady" => {
+            ("Its node gives it no network", Culprit::Node)
         }
-        "ErrImagePull" | "ImagePullBackOff" | "ImageInspectError" | "RegistryUnavailable" => {
-            pull_failure
-        }
-        "CrashLoopBackOff" => last_exit(container).unwrap_or(said),
-        "CreateContainerError" | "CreateContainerConfigError" | "RunContainerError" => {
-            format!("Its container could not be started ({said}).")
-        }
+        "FailedPrepareDynamicResources" => ("Its node cannot prepare its devices", Culprit::Node),
+        "ProvisioningFailed" => ("Its volume cannot be made", Culprit::Cluster),
+        "FailedAttachVolume" | "FailedMount" => ("A volume cannot be mounted", Culprit::Unclear),
         _ => return None,
     };
-    Some(PodSight::Failing { why, logs: None })
+    let why = format!("{what} ({}).", detail(&warning.reason, &warning.message));
+    Some(PodSight::Failing { why, logs: None, culprit })
+}
+
+/// Whether an event of a pod shows that it has got past every [`obstacle`].
+pub fn is_past_obstacles(event: &ObjectEvent) -> bool {
+    matches!(event.reason.as_str(), "Pulling" | "Pulled")
+}
+
+fn trouble(container: &ContainerStatus, culprit: Culprit) -> Option<PodSight> {
+    let waiting = container.state.waiting.as_ref()?;
+    let said = detail(&waiting.reason, &waiting.message);
+    let pull_failure = match culprit {
+        Culprit::Request => format!(
+            "The image could not be pulled ({said}). Check its name, and that the cluster may read it."
+        ),
+        _ => format!("The operator's image could not be pulled ({said})."),
+    };
+    let never_ran =
+        container.last_state.terminated.as_ref().is_some_and(|it| it.reason == "StartError");
+    let (why, culprit) = match waiting.reason.as_str() {
+        "InvalidImageName" | "ErrImageNeverPull" if culprit == Culprit::Request => {
+            return Some(PodSight::Dead { why: pull_failure, logs: None });
+        }
+        "InvalidImageName" | "ErrImageNeverPull" => (pull_failure, Culprit::Cluster),
+        "ErrImagePull" | "ImagePullBackOff" | "ImageInspectError" | "RegistryUnavailable" => {
+            (pull_failure, culprit)
+        }
+        // What is in the user's home directory can make even the default image exit.
+        "CrashLoopBackOff" if !never_ran => {
+            (last_exit(container).unwrap_or(said), Culprit::Request)
+        }
+        "CreateContainerConfigError" if culprit != Culprit::Request => {
+            (format!("Its container could not be configured ({said})."), Culprit::Cluster)
+        }
+        "CrashLoopBackOff"
+        | "CreateContainerError"
+        | "CreateContainerConfigError"
+        | "RunContainerError" => (format!("Its container could not be started ({said})."), culprit),
+        _ => return None,
+    };
+    Some(PodSight::Failing { why, logs: None, culprit })
 }
 
 /// How the container last stopped, unless that was a clean exit.

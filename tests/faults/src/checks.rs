@@ -1,9 +1,9 @@
 //! What must hold after every write, and what must hold once a run has settled.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use gpuslice_core::plan::Grant;
-use gpuslice_core::reservation::Reservation;
+use gpuslice_core::plan::{Grant, Placement};
+use gpuslice_core::reservation::{Reservation, State};
 use gpuslice_platform::objects::RESERVATION_LABEL;
 use gpuslice_platform::ports::{Item, Key, Kind, Table};
 use gpuslice_platform::store::decode;
@@ -24,6 +24,9 @@ pub struct Expectations {
     pub requests: BTreeMap<String, Expected>,
     /// The ledger's reservations, by item.
     pub ledger: BTreeMap<Key, Reservation>,
+    /// The nodes that have had a defect.
+    pub bad_nodes: BTreeSet<String>,
+    pub once_unreadable: BTreeSet<Key>,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +42,21 @@ pub struct Expected {
 }
 
 impl Expectations {
+    /// The claims that nothing may infringe. Of an unreadable entry, only its pod can be known.
+    fn claims(&self, world: &World) -> impl Iterator<Item = (&Reservation, &Placement)> {
+        self.ledger.iter().filter_map(move |(key, reservation)| {
+            let placement = reservation.state.placement()?;
+            let has_pod = || {
+                let is_its = |pod: &Value| {
+                    pod["metadata"]["labels"][RESERVATION_LABEL] == reservation.id().as_str()
+                };
+                matches!(reservation.state, State::Active(_))
+                    && pods_on(world, &placement.node).iter().any(is_its)
+            };
+            (!self.once_unreadable.contains(key) || has_pod()).then_some((reservation, placement))
+        })
+    }
+
     /// Lets the reservations whose short IDs are in this text fail, with their groups.
     pub fn excuse_named_in(&mut self, text: &str) {
         let named = self.requests.iter().filter(|(id, _)| text.contains(&id[..8]));
@@ -61,6 +79,11 @@ pub fn item_changed(world: &World, key: &Key, old: Option<&Item>, new: Option<&I
         }
         Table::Ledger if key.hash.starts_with("pool#") => {
             let body = new.map(|item| decode::<Value>(item).expect("the ledger is readable"));
+            if let Some(node) = key.range.as_deref().and_then(|name| name.strip_prefix("n#")) {
+                let is_blamed = body.as_ref().is_some_and(|it| !it["node"]["quarantine"].is_null());
+                let is_bad = world.expected.borrow().bad_nodes.contains(node);
+                world.require(is_bad || !is_blamed, || format!("{node} is blamed, and is sound"));
+            }
             let reservation: Option<Reservation> =
                 body.and_then(|mut body| serde_json::from_value(body["reservation"].take()).ok());
             let ledger = &mut world.expected.borrow_mut().ledger;
@@ -104,14 +127,25 @@ fn row_changed(world: &World, key: &Key, old: Option<&Item>, row: &Item) {
 pub fn no_double_claim(world: &World) {
     let expected = world.expected.borrow();
     let mut claimed: BTreeMap<(&str, &str), u64> = BTreeMap::new();
+    let mut memory_slices: BTreeMap<&str, u32> = BTreeMap::new();
+    for (_, placement) in expected.claims(world) {
+        match &placement.grant {
+            Grant::Resource(resource) => {
+                *claimed.entry((&placement.node, resource)).or_default() +=
+                    u64::from(placement.count)
+            }
+            Grant::Picked(picks) => picks.iter().for_each(|pick| {
+                *memory_slices.entry(&pick.card).or_default() += pick.footprint.count_ones()
+            }),
+            Grant::Slot => {}
+        }
+    }
+    for (card, count) in memory_slices {
+        world.require(count <= 8, || format!("double claim: {count} memory slices of {card}"));
+    }
     let mut holders: BTreeMap<_, Vec<bool>> = BTreeMap::new();
     for reservation in expected.ledger.values() {
         let placement = reservation.state.placement();
-        if let Some((placement, Grant::Resource(resource))) =
-            placement.map(|placement| (placement, &placement.grant))
-        {
-            *claimed.entry((&placement.node, resource)).or_default() += u64::from(placement.count);
-        }
         if let Some(group) =
             reservation.request.group.as_ref().filter(|_| reservation.state.ending().is_none())
         {
@@ -152,9 +186,8 @@ pub fn node_emptied(world: &World, node: &str, how: &str) {
             format!("{node} was {how} under {}", name_of(&pod))
         });
     }
-    for reservation in world.expected.borrow().ledger.values() {
-        let is_here = reservation.state.placement().is_some_and(|placement| placement.node == node);
-        world.require(!is_here, || {
+    for (reservation, placement) in world.expected.borrow().claims(world) {
+        world.require(placement.node != node, || {
             format!("{node} was {how} under the claim of {}", reservation.id())
         });
     }
@@ -212,7 +245,7 @@ pub fn unfinished(world: &World) -> Option<String> {
         })
 }
 
-/// Every request ended as its user had reason to expect.
+/// Every request ended as its user had reason to expect, so none failed for another's fault.
 pub fn outcomes(world: &World) {
     let items = world.items.borrow();
     for (id, expected) in &world.expected.borrow().requests {

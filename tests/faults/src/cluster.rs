@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuslice_platform::inventory::{Inventory, TYPE_LABEL};
-use gpuslice_platform::objects::{Pod, slim};
+use gpuslice_platform::objects::{ObjectEvent, Pod, slim};
 use gpuslice_platform::ports::{Cluster, Collection, Fault, Kind, PodTest, Result};
 use serde_json::{Value, json};
 
 use crate::world::{Dependency::Kubernetes, Link, World};
-use crate::{checks, disks, nodes};
+use crate::{checks, disks, mig_manager, nodes};
 
 /// By kind and name: no two namespaces of the simulation share a name.
 pub type Objects = BTreeMap<(Kind, String), Value>;
@@ -23,19 +23,21 @@ impl Cluster for Link {
             let objects = world.objects.borrow();
             let nodes = all(&objects, Kind::NODE).map(slim).collect::<Result<_>>()?;
             let pods = all(&objects, Kind::POD).map(slim).collect::<Result<_>>()?;
-            Ok(Inventory { nodes, pods, ..Inventory::default() })
+            let slices = all(&objects, Kind::RESOURCE_SLICE).map(slim).collect::<Result<_>>()?;
+            let claims = all(&objects, Kind::RESOURCE_CLAIM).map(slim).collect::<Result<_>>()?;
+            Ok(Inventory { nodes, pods, slices, claims })
         })
         .await
     }
 
     async fn inventory_of(&self, pool: &str) -> Result<Inventory> {
-        let Inventory { mut nodes, mut pods, .. } = self.inventory().await?;
+        let Inventory { mut nodes, mut pods, slices, claims } = self.inventory().await?;
         nodes.retain(|node| node.metadata.labels[TYPE_LABEL] == pool);
         pods.retain(|pod| {
             pod.metadata.namespace == self.world.settings.borrow().namespace
                 || nodes.iter().any(|node| node.metadata.name == pod.spec.node_name)
         });
-        Ok(Inventory { nodes, pods, ..Inventory::default() })
+        Ok(Inventory { nodes, pods, slices, claims })
     }
 
     /// A stalled read is what a lagging cache would give.
@@ -72,8 +74,24 @@ impl Cluster for Link {
         .await
     }
 
+    async fn events(&self, _namespace: &str, field: &str, value: &str) -> Result<Vec<ObjectEvent>> {
+        let pointer = format!("/{}", field.replace('.', "/"));
+        let matches = |event: &&Value| event.pointer(&pointer).is_some_and(|its| its == value);
+        self.read(Kubernetes, |world| {
+            all(&world.objects.borrow(), Kind::EVENT).filter(matches).map(slim).collect()
+        })
+        .await
+    }
+
     async fn create(&self, into: Collection<'_>, object: &Value) -> Result<Value> {
-        self.write(Kubernetes, |world| world.create(into, object.clone())).await
+        self.write(Kubernetes, |world| {
+            if into.kind == Kind::POD && world.now() < world.pods_refused_until.get() {
+                world.note("pod refused", || name_of(object).into());
+                return Err(Fault::Denied("exceeded quota".into()));
+            }
+            world.create(into, object.clone())
+        })
+        .await
     }
 
     async fn patch(&self, of: Collection<'_>, name: &str, patch: &Value) -> Result<Value> {
@@ -216,7 +234,7 @@ impl World {
     fn changed(self: &Rc<Self>, kind: Kind, old: &Value, new: &Value) {
         match kind {
             Kind::POD => nodes::pod_changed(self, old, new),
-            Kind::NODE => nodes::node_changed(self, old, new),
+            Kind::NODE => mig_manager::node_changed(self, old, new),
             _ => disks::object_changed(self, kind, old, new),
         }
     }

@@ -5,8 +5,11 @@
 mod checks;
 mod cluster;
 mod disks;
+mod dra;
 mod executor;
 mod lambda;
+mod mig_manager;
+mod mishaps;
 mod nodes;
 mod ports;
 mod scenario;

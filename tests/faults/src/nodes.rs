@@ -1,23 +1,19 @@
-//! What acts on the cluster's objects: the scheduler, the kubelets and NVIDIA's mig-manager.
+//! What acts on pods: the scheduler and the kubelets.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use gpuslice_core::ledger::NodeRecord;
-use gpuslice_platform::inventory::mig::{CONFIG_LABEL, STATE_LABEL};
 use gpuslice_platform::objects::{Node, slim};
-use gpuslice_platform::ports::{Kind, Table};
-use gpuslice_platform::store::decode;
+use gpuslice_platform::ports::Kind;
 use serde_json::{Value, json};
 
 use crate::cluster::{all, name_of};
-use crate::tables::items_of;
 use crate::world::World;
-use crate::{checks, disks};
+use crate::{disks, dra};
 
 pub const GPU: &str = "nvidia.com/gpu";
-/// Where a re-sliced node has what its cards really hold.
-const CARDS: &str = "cards";
+/// Where a node has the way in which it fails new pods: `image`, `admission` or `network`.
+pub const DEFECT: &str = "defect";
 pub const UNPULLABLE_IMAGE: &str = "example/missing:1";
 
 pub type Devices = BTreeMap<String, u64>;
@@ -96,7 +92,7 @@ async fn run_pod(world: &Rc<World>, pod: &Value) {
     let node =
         terms[0]["matchFields"][0]["values"][0].as_str().expect("every pod is pinned to a node");
     world.sleep_ms(1..30).await;
-    while !fits(world, pod, node) {
+    while !(fits(world, pod, node) && dra::allocate(world, pod)) {
         let Some(current) = world.current(Kind::POD, pod) else { return };
         if current["status"].is_null() {
             world.note("pod unschedulable", || name_of(pod).into());
@@ -116,18 +112,65 @@ async fn run_pod(world: &Rc<World>, pod: &Value) {
         json!({ "spec": { "nodeName": node }, "status": { "phase": "Pending", "conditions": [] } }),
     );
 
+    let defect =
+        || world.object(Kind::NODE, node).map(|mut node| node[DEFECT].take()).unwrap_or_default();
+    if defect() == "admission" {
+        world.note("pod not admitted", || name_of(pod).into());
+        return report(
+            world,
+            pod,
+            node,
+            json!({ "phase": "Failed", "reason": "UnexpectedAdmissionError" }),
+        );
+    }
     disks::mount(world, pod, node).await;
     world.sleep_ms(if world.chance(0.6) { 1..100 } else { 100..4000 }).await;
-    let status = if pod["spec"]["containers"][0]["image"] == UNPULLABLE_IMAGE {
-        json!({ "containerStatuses": [{ "name": "gpu-dev", "state": { "waiting": { "reason": "ImagePullBackOff" } } }] })
-    } else {
-        json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] })
-    };
-    if has_kubelet(world, node)
-        && world.current(Kind::POD, pod).is_some_and(|pod| pod["status"]["phase"] == "Pending")
-    {
+    if defect() == "network" {
+        world.note("pod without network", || name_of(pod).into());
+        let event = json!({
+            "metadata": { "name": format!("event-{}", world.executor.unique()) },
+            "involvedObject": { "uid": pod["metadata"]["uid"] },
+            "type": "Warning", "reason": "FailedCreatePodSandBox",
+        });
+        world.create(Kind::EVENT.within("gpu-dev"), event).expect("its name is new");
+    } else if defect() == "image" {
+        world.note("node cannot pull", || name_of(pod).into());
+        report(world, pod, node, pull_failure(pod, |_| true));
+    }
+    while defect().is_string() && world.current(Kind::POD, pod).is_some() {
+        world.sleep_ms(1000..4000).await;
+    }
+    let mut status = pull_failure(pod, |image| image == UNPULLABLE_IMAGE);
+    if pod["spec"]["containers"][0]["image"] != UNPULLABLE_IMAGE {
+        json_patch::merge(
+            &mut status,
+            &json!({ "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] }),
+        );
+    }
+    report(world, pod, node, status);
+}
+
+fn report(world: &Rc<World>, pod: &Value, node: &str, status: Value) {
+    let is_pending = |pod: Value| pod["status"]["phase"] == "Pending";
+    if has_kubelet(world, node) && world.current(Kind::POD, pod).is_some_and(is_pending) {
         world.amend(Kind::POD, pod, json!({ "status": status }));
     }
+}
+
+/// The kubelet starts containers in order, so only the first whose image fails shows the failure.
+fn pull_failure(pod: &Value, fails: impl Fn(&Value) -> bool) -> Value {
+    let mut has_failed = false;
+    let mut statuses = |containers: &Value| -> Vec<Value> {
+        let status = |container: &Value| {
+            let is_first = !has_failed && fails(&container["image"]);
+            has_failed |= is_first;
+            let waiting = is_first.then(|| json!({ "reason": "ImagePullBackOff" }));
+            json!({ "name": container["name"], "state": { "waiting": waiting } })
+        };
+        containers.as_array().into_iter().flatten().map(status).collect()
+    };
+    let init = statuses(&pod["spec"]["initContainers"]);
+    json!({ "initContainerStatuses": init, "containerStatuses": statuses(&pod["spec"]["containers"]) })
 }
 
 fn fits(world: &World, pod: &Value, name: &str) -> bool {
@@ -143,98 +186,4 @@ fn fits(world: &World, pod: &Value, name: &str) -> bool {
         held + count <= offered.get(resource).copied().unwrap_or(0)
     };
     has_kubelet(world, name) && requests_of(pod).iter().all(has_room)
-}
-
-/// Only a new value of the label sets mig-manager off.
-pub fn node_changed(world: &Rc<World>, old: &Value, new: &Value) {
-    let config = &new["metadata"]["labels"][CONFIG_LABEL];
-    if !old.is_null() && !config.is_null() && *config != old["metadata"]["labels"][CONFIG_LABEL] {
-        let node = new.clone();
-        world.spawn(async move |world| run_mig_manager(world, &node).await);
-    }
-}
-
-/// A node whose change and way back both failed waits for an operator, who does as the alarm says.
-pub fn restart_stuck_managers(world: &Rc<World>) {
-    let items = world.items.borrow();
-    for (key, item) in items_of(&items, Table::Ledger) {
-        let Some(name) = key.range.as_deref().and_then(|item| item.strip_prefix("n#")) else {
-            continue;
-        };
-        let body: BTreeMap<String, NodeRecord> = decode(item).expect("the ledger is readable");
-        if let Some(node) =
-            world.object(Kind::NODE, name).filter(|_| body["node"].slicing.is_stuck())
-        {
-            world.note("mig-manager restarted by an operator", || name.into());
-            world.spawn(async move |world| run_mig_manager(world, &node).await);
-        }
-    }
-}
-
-/// Like the real one, it takes no notice of pods.
-async fn run_mig_manager(world: &Rc<World>, node: &Value) {
-    let set_state = |state: &str| {
-        world.amend(Kind::NODE, node, json!({ "metadata": { "labels": { STATE_LABEL: state } } }))
-    };
-    let config = &node["metadata"]["labels"][CONFIG_LABEL];
-    // A run that a newer label overtakes before it has changed anything counts for nothing.
-    let current = || {
-        world
-            .current(Kind::NODE, node)
-            .filter(|now| now["metadata"]["labels"][CONFIG_LABEL] == *config)
-    };
-    world.sleep_ms(100..2000).await;
-    let Some(before) = current() else { return };
-    // It goes by the cards themselves, which the device plugin may not have caught up with.
-    let had = devices_in(before.get(CARDS).unwrap_or(&before["status"]["allocatable"]));
-    let Some(wanted) = devices_of_config(world, config.as_str().unwrap_or_default()) else {
-        return set_state("failed");
-    };
-    if wanted == had {
-        return set_state("success");
-    }
-    set_state("pending");
-    world.sleep_ms(1000..6000).await;
-    let is_stormy = world.weather.get().throttle > 0.0;
-    if current().is_none() || is_stormy && world.chance(0.1) {
-        return world.note("re-slice hung", || name_of(node).into());
-    }
-    if is_stormy && world.chance(0.15) {
-        world.note("re-slice failed", || name_of(node).into());
-        return set_state("failed");
-    }
-    checks::node_emptied(world, name_of(node), "re-sliced");
-    world.note("re-slice", || format!("{} to {wanted:?}", name_of(node)));
-    let retired = had.keys().map(|resource| (resource, 0));
-    let cards = retired.chain(wanted.iter().map(|(resource, count)| (resource, *count)));
-    let cards: BTreeMap<_, _> =
-        cards.map(|(resource, count)| (resource, count.to_string())).collect();
-    world.amend(Kind::NODE, node, json!({ CARDS: cards }));
-    // `success` comes before the device plugin has registered again.
-    set_state("success");
-    world.sleep_ms(100..3000).await;
-    if let Some(cards) = world.current(Kind::NODE, node).map(|mut node| node[CARDS].take()) {
-        world.amend(
-            Kind::NODE,
-            node,
-            json!({ "status": { "capacity": cards, "allocatable": cards } }),
-        );
-    }
-}
-
-fn devices_of_config(world: &World, name: &str) -> Option<Devices> {
-    let map = world.object(Kind::CONFIG_MAP, &world.settings.borrow().mig_config_map)?;
-    let file: Value = serde_saphyr::from_str(map["data"]["config.yaml"].as_str()?).ok()?;
-    let mut devices = Devices::new();
-    for entry in file["mig-configs"][name].as_array()? {
-        let cards = entry["devices"].as_array().map_or(8, |indexes| indexes.len() as u64);
-        if entry["mig-enabled"] == false {
-            *devices.entry(GPU.into()).or_default() += cards;
-        }
-        for (profile, count) in entry["mig-devices"].as_object().into_iter().flatten() {
-            *devices.entry(format!("nvidia.com/mig-{profile}")).or_default() +=
-                cards * count.as_u64()?;
-        }
-    }
-    Some(devices)
 }

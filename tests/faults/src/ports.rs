@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::ports::{
-    Clock, Delivery, Event, Events, Fault, Files, Group, Groups, Instance, Keys, Kind, Outside,
-    Queue, Queues, Result,
+    Capacity, Clock, Delivery, Event, Events, Fault, Files, Group, Groups, Instance, Keys, Kind,
+    Outside, Queue, Queues, Result,
 };
 use gpuslice_platform::wire::events::CAPACITY_CHANGED;
 use serde_json::json;
@@ -96,17 +96,19 @@ impl Groups for Link {
         .await
     }
 
-    async fn terminate(&self, instance: &str) -> Result<()> {
+    async fn terminate(&self, instance: &str, capacity: Capacity) -> Result<()> {
         self.write(Other, |world| {
+            let mut groups = world.groups.borrow_mut();
+            let index = groups[0].instances.iter().position(|other| other.id == instance);
+            groups[0].instances.remove(index.ok_or(Fault::Passing("no such instance".into()))?);
+            groups[0].desired =
+                groups[0].desired.saturating_sub((capacity == Capacity::Lowered).into());
+            drop(groups);
             let name = instance.trim_start_matches("i-");
-            let node =
-                world.object(Kind::NODE, name).ok_or(Fault::Passing("no such instance".into()))?;
             checks::node_emptied(world, name, "terminated");
             world.note("node retired", || name.into());
-            world.remove(Kind::NODE, &node);
-            let group = &mut world.groups.borrow_mut()[0];
-            group.instances.retain(|other| other.id != instance);
-            group.desired = group.desired.saturating_sub(1);
+            world.object(Kind::NODE, name).inspect(|node| world.remove(Kind::NODE, node));
+            launch_missing(world);
             Ok(())
         })
         .await
@@ -121,6 +123,10 @@ fn launch_missing(world: &Rc<World>) {
         let name = format!("launched-{}", world.executor.unique());
         world.note("node launched", || name.clone());
         group.instances.push(Instance { id: format!("i-{name}"), state: "InService".into() });
+        if world.chance(world.weather.get().unjoined_instance) {
+            world.note("instance never joins", || name.clone());
+            continue;
+        }
         world.spawn(async move |world| {
             world.sleep_ms(5_000..40_000).await;
             nodes::add(world, &name, "t4", &[(nodes::GPU.into(), 4)].into(), json!({}));
@@ -138,6 +144,10 @@ impl Keys for Link {
 #[async_trait(?Send)]
 impl Files for Link {
     async fn put(&self, _bucket: &str, _key: &str, _text: String) -> Result<()> {
+        self.write(Other, |_| Ok(())).await
+    }
+
+    async fn delete(&self, _bucket: &str, _key: &str) -> Result<()> {
         self.write(Other, |_| Ok(())).await
     }
 }

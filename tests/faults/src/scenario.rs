@@ -14,11 +14,10 @@ use gpuslice_platform::settings::Settings;
 use serde_json::{Value, json};
 
 use crate::checks::{self, Expected};
-use crate::cluster::{all, name_of};
-use crate::disks;
 use crate::lambda::{self, Function};
 use crate::nodes::{self, GPU};
-use crate::world::{Dependency, Weather, World};
+use crate::world::{Weather, World};
+use crate::{disks, dra, mig_manager, mishaps};
 
 /// Users act and faults strike for this long. Then the weather clears, and all must settle.
 const STORM: Duration = Duration::from_secs(150);
@@ -69,8 +68,8 @@ pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
         let ask = world.pick(&asks);
         world.spawn(async move |world| user(world, ask).await);
     }
-    for _ in 0..world.between(0..3) {
-        world.spawn(mishap);
+    for _ in 0..world.between(0..4) {
+        world.spawn(mishaps::strike);
     }
     [Function::Expiry, Function::Reconciler]
         .into_iter()
@@ -81,7 +80,7 @@ pub fn run(seed: u64, mode: Mode) -> Result<Summary, String> {
         if world.elapsed() >= next_check {
             world.weather.set(Weather::default());
             next_check = world.elapsed() + SECOND * 20;
-            nodes::restart_stuck_managers(&world);
+            mig_manager::restart_stuck_managers(&world);
             match checks::unfinished(&world).or_else(|| disks::unfinished(&world)) {
                 None => break,
                 Some(what) => world.require(world.elapsed() < PATIENCE, || what),
@@ -119,6 +118,7 @@ fn configure(world: &World) {
         config_lag: SECOND,
         snapshot_retry: SECOND * 4,
         idle_node: SECOND * 20,
+        join: MINUTE,
         ..Settings::default()
     });
     // Each run has its own mix, since one fault that is common can hide the work of another.
@@ -131,6 +131,8 @@ fn configure(world: &World) {
         crash: rate(0.05),
         duplicate_message: rate(0.5),
         late_message: rate(0.3),
+        slow_commit: rate(0.3),
+        unjoined_instance: rate(0.3),
     };
     world.weather.set(if world.mode.calm { Weather::default() } else { weather });
 }
@@ -143,7 +145,7 @@ fn build_fleet(world: &Rc<World>) -> Vec<Ask> {
     let whole = [(GPU.to_owned(), 8)].into();
     nodes::add(world, "whole-1", "h100", &whole, json!({}));
     let mut asks = vec![("h100", 1, 1), ("h100", 4, 1), ("h100", 5, 1), ("h100", 8, 1)];
-    match world.between(0..5) {
+    match world.between(0..6) {
         0 if world.chance(0.5) => {}
         0 => {
             nodes::add(
@@ -180,6 +182,15 @@ fn build_fleet(world: &Rc<World>) -> Vec<Ask> {
                 ("h100-mig-1g", 30, 1),
                 ("h100-mig-3g", 12, 1),
                 ("h100", 8, 2),
+            ]);
+        }
+        4 => {
+            dra::add_node(world);
+            asks.extend([
+                ("h100-mig-1g", 3, 1),
+                ("h100-mig-1g", 14, 1),
+                ("h100-mig-3g", 1, 1),
+                ("h100-mig-3g", 3, 1),
             ]);
         }
         _ => {
@@ -293,89 +304,4 @@ async fn user(world: &Rc<World>, (sku, count, nodes): Ask) {
         world.sleep_ms(if world.chance(0.5) { 0..300 } else { 0..30_000 }).await;
         send(world, name, cancel);
     }
-}
-
-async fn mishap(world: &Rc<World>) {
-    world.sleep_ms(0..80_000).await;
-    let pods: Vec<_> = all(&world.objects.borrow(), Kind::POD)
-        .filter(|pod| !pod["spec"]["nodeName"].is_null())
-        .cloned()
-        .collect();
-    let victim = (!pods.is_empty()).then(|| world.pick(&pods));
-    match (world.between(0..6), victim) {
-        (0, Some(pod)) => {
-            world.note("eviction", || name_of(&pod).into());
-            world.expected.borrow_mut().excuse_named_in(name_of(&pod));
-            if world.chance(0.5) {
-                world.amend(
-                    Kind::POD,
-                    &pod,
-                    json!({ "status": { "phase": "Failed", "reason": "Evicted" } }),
-                );
-            } else {
-                world.delete(Kind::POD, &pod, None);
-            }
-        }
-        (1, _) => lose_node(world).await,
-        (2, _) => run_foreign_pod(world).await,
-        _ if world.mode.calm => {}
-        _ => {
-            let dependency = world.pick(&[
-                Dependency::Dynamo,
-                Dependency::Kubernetes,
-                Dependency::Sqs,
-                Dependency::Other,
-            ]);
-            world.note("outage", || format!("{dependency:?}"));
-            world
-                .down_until
-                .borrow_mut()
-                .insert(dependency, world.now() + SECOND * world.between(2..70) as u32);
-        }
-    }
-}
-
-/// It falls silent or vanishes, and another takes its place.
-async fn lose_node(world: &Rc<World>) {
-    let Some(node) = world.object(Kind::NODE, "whole-1") else { return };
-    world.note("node loss", String::new);
-    nodes::pods_on(world, "whole-1")
-        .iter()
-        .for_each(|pod| world.expected.borrow_mut().excuse_named_in(name_of(pod)));
-    if world.chance(0.5) {
-        let silent = json!({ "type": "Ready", "status": "Unknown", "lastTransitionTime": world.kubernetes_time() });
-        world.amend(Kind::NODE, &node, json!({ "status": { "conditions": [silent] } }));
-    } else {
-        world.remove(Kind::NODE, &node);
-    }
-    world.sleep_ms(1000..30_000).await;
-    nodes::add(
-        world,
-        &format!("spare-{}", world.executor.unique()),
-        "h100",
-        &[(GPU.into(), 8)].into(),
-        json!({}),
-    );
-}
-
-/// Someone else's pod competes for GPUs through the scheduler, for a while.
-async fn run_foreign_pod(world: &Rc<World>) {
-    let names: Vec<_> =
-        all(&world.objects.borrow(), Kind::NODE).map(|node| name_of(node).to_owned()).collect();
-    if names.is_empty() {
-        return;
-    }
-    let pinned =
-        json!({ "nodeSelectorTerms": [{ "matchFields": [{ "values": [world.pick(&names)] }] }] });
-    let pod = json!({
-        "metadata": { "name": format!("foreign-{}", world.executor.unique()) },
-        "spec": {
-            "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": pinned } },
-            "containers": [{ "resources": { "requests": { GPU: world.pick(&["1", "4"]) } } }],
-        },
-    });
-    world.note("foreign pod", String::new);
-    let pod = world.create(Kind::POD.within("training"), pod).expect("its name is new");
-    world.sleep_ms(5_000..60_000).await;
-    world.remove(Kind::POD, &pod);
 }

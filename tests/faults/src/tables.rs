@@ -1,8 +1,10 @@
 //! DynamoDB in memory, with the limits that emulators forgive.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use async_trait::async_trait;
+use gpuslice_core::time::Timestamp;
 use gpuslice_platform::ports::{
     Action, Condition, Fault, Item, Key, MAX_WRITES, Result, Table, Tables, Write,
 };
@@ -12,6 +14,14 @@ use crate::checks;
 use crate::world::{Dependency::Dynamo, Link, World};
 
 pub type Items = BTreeMap<Key, Item>;
+
+/// A commit that is still being applied. A query is not isolated from it, though a get is.
+#[derive(Default)]
+pub struct SlowCommit {
+    until: Timestamp,
+    /// The entries that queries still see as they were.
+    behind: BTreeMap<Key, Option<Item>>,
+}
 
 #[async_trait(?Send)]
 impl Tables for Link {
@@ -30,10 +40,16 @@ impl Tables for Link {
             let items = world.items.borrow();
             let matches =
                 items.range(table.key(hash).and(prefix)..).take_while(|(key, _)| is_match(key));
-            matches
-                .filter(|(key, _)| Some(*key) > after)
-                .map(|(key, item)| (key.clone(), item.clone()))
-                .collect()
+            let mut seen: Items = matches.map(|(key, item)| (key.clone(), item.clone())).collect();
+            let slow = world.slow_commit.borrow();
+            for (key, old) in
+                slow.behind.iter().filter(|(key, _)| world.now() < slow.until && is_match(key))
+            {
+                world.note("torn read", || format!("{key:?}"));
+                seen.remove(key);
+                seen.extend(old.clone().map(|old| (key.clone(), old)));
+            }
+            seen.into_iter().filter(|(key, _)| Some(key) > after).collect()
         };
         let mut found = self.read(Dynamo, |world| Ok(page(world, None))).await?;
         if found.len() > 1 && self.world.chance(0.3) {
@@ -53,7 +69,9 @@ impl Tables for Link {
     }
 
     async fn write(&self, writes: Vec<Write>) -> Result<()> {
-        Link::write(self, Dynamo, |world| transact(world, writes)).await
+        let applied_at = Link::write(self, Dynamo, |world| transact(world, writes)).await?;
+        self.world.executor.sleep(applied_at.since(self.world.now())).await;
+        Ok(())
     }
 }
 
@@ -61,12 +79,17 @@ pub fn items_of(items: &Items, table: Table) -> impl Iterator<Item = (&Key, &Ite
     items.range(table.key("")..).take_while(move |(key, _)| key.table == table)
 }
 
-fn transact(world: &World, writes: Vec<Write>) -> Result<()> {
+/// Returns when the writes have been applied in full.
+fn transact(world: &World, writes: Vec<Write>) -> Result<Timestamp> {
     let keys: BTreeSet<_> = writes.iter().map(|write| &write.key).collect();
     world.require(writes.len() <= MAX_WRITES && keys.len() == writes.len(), || {
         format!("DynamoDB would refuse a transaction on {keys:?}")
     });
-    if world.chance(world.weather.get().transaction_conflict) {
+    let (is_commit, mut slow) =
+        (keys.iter().any(|key| key.hash == "pools"), world.slow_commit.borrow_mut());
+    if is_commit && world.now() < slow.until
+        || world.chance(world.weather.get().transaction_conflict)
+    {
         world.note("transaction conflict", String::new);
         return Err(Fault::Conflict("TransactionConflict".into()));
     }
@@ -83,13 +106,21 @@ fn transact(world: &World, writes: Vec<Write>) -> Result<()> {
     };
     let unmet: Vec<_> = (0..writes.len()).filter(|&index| is_unmet(&writes[index])).collect();
     if !unmet.is_empty() {
-        if writes[0].key.hash == "pools" {
+        if is_commit {
             world.note("lost race", String::new);
         }
         return Err(Fault::Unmet(unmet));
     }
+    let is_slow = is_commit && world.chance(world.weather.get().slow_commit);
+    if is_slow {
+        let until = world.now() + Duration::from_millis(world.between(10..1500));
+        *slow = SlowCommit { until, behind: BTreeMap::new() };
+    }
     for Write { key, action, .. } in writes {
         let old = world.items.borrow_mut().remove(&key);
+        if is_slow && key.hash.starts_with("pool#") && world.chance(0.7) {
+            slow.behind.insert(key.clone(), old.clone());
+        }
         let new = match action {
             Action::Check => old.clone(),
             Action::Delete => None,
@@ -118,7 +149,7 @@ fn transact(world: &World, writes: Vec<Write>) -> Result<()> {
         world.items.borrow_mut().extend(new.map(|item| (key, item)));
     }
     checks::no_double_claim(world);
-    Ok(())
+    Ok(if is_slow { slow.until } else { world.now() })
 }
 
 fn holds(condition: &Condition, item: Option<&Item>) -> bool {

@@ -19,7 +19,7 @@ use crate::disks::Storage;
 use crate::executor::Executor;
 use crate::lambda::Lambda;
 use crate::scenario::{Mode, Summary};
-use crate::tables::Items;
+use crate::tables::{Items, SlowCommit};
 
 const START: Timestamp = Timestamp::from_secs(1_800_000_000);
 
@@ -42,6 +42,9 @@ pub struct Weather {
     pub crash: f64,
     pub duplicate_message: f64,
     pub late_message: f64,
+    /// A commit is so slow to apply that queries see a part of it.
+    pub slow_commit: f64,
+    pub unjoined_instance: f64,
 }
 
 pub struct World {
@@ -51,7 +54,9 @@ pub struct World {
     pub settings: RefCell<Settings>,
     pub weather: Cell<Weather>,
     pub down_until: RefCell<BTreeMap<Dependency, Timestamp>>,
+    pub pods_refused_until: Cell<Timestamp>,
     pub items: RefCell<Items>,
+    pub slow_commit: RefCell<SlowCommit>,
     pub objects: RefCell<Objects>,
     pub groups: RefCell<Vec<Group>>,
     pub storage: RefCell<Storage>,
@@ -78,7 +83,9 @@ impl World {
             settings: RefCell::default(),
             weather: Cell::default(),
             down_until: RefCell::default(),
+            pods_refused_until: Cell::default(),
             items: RefCell::default(),
+            slow_commit: RefCell::default(),
             objects: RefCell::default(),
             groups: RefCell::default(),
             storage: RefCell::default(),

@@ -6,24 +6,29 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gpuslice_core::disk::{Disk, Save, Snapshot, SnapshotSight, Spent, State, Tenure};
+use gpuslice_core::disk::{Disk, Holder, Save, Snapshot, SnapshotSight, Spent, State, Tenure};
 use gpuslice_platform::disks::records::{self, Stored};
 use gpuslice_platform::disks::{Listing, VolumeSight, listing_location};
 use gpuslice_platform::ports::{Fault, Result};
 use gpuslice_platform::store::directory;
+use gpuslice_platform::wire::row;
 
 use crate::Invocation;
 use crate::wake::Subject;
 
 const RETRY_AFTER_FAULT: Duration = Duration::from_secs(5);
+/// Kubernetes detaches a volume from a lost node by force after six minutes.
+const LONGEST_DETACH: Duration = Duration::from_secs(900);
 
 /// Takes the disk as far as it can go now, and arranges the next look.
 pub async fn advance(invocation: &Invocation<'_>, user: &str, name: &str, hops: u32) -> Result<()> {
     let look = match (Pass { invocation, hops }).settle(user, name).await {
         Ok(disk) => disk.and_then(|disk| disk.next_look(invocation.now())),
         Err(Fault::Unmet(_) | Fault::Conflict(_)) => Some(invocation.now()),
-        Err(Fault::Passing(fault)) => {
-            tracing::warn!(user, disk = name, fault, "a disk's pass was cut short");
+        Err(Fault::Passing(fault) | Fault::Denied(fault)) => {
+            invocation.note_stalled(format_args!(
+                "the pass of {user}'s disk '{name}' was cut short: {fault}"
+            ));
             Some(invocation.now() + RETRY_AFTER_FAULT)
         }
         Err(fault) => return Err(fault),
@@ -63,11 +68,17 @@ impl Pass<'_> {
                 self.clear_snapshots(&mut disk).await?;
             }
             if disk == stored.disk {
+                if matches!(&disk.state, State::Saving(save) if save.current.is_none() && now > save.since + LONGEST_DETACH)
+                {
+                    self.invocation.note_stalled(format_args!(
+                        "the volume of {user}'s disk '{name}' does not come off its node"
+                    ));
+                }
                 return Ok(Some(disk));
             }
             tables.write(records::change(Some(&stored), Some(&disk))).await?;
             self.report(&stored.disk, &disk).await;
-            stored = Stored::written(disk);
+            stored = stored.changed_to(disk);
         }
     }
 
@@ -77,11 +88,12 @@ impl Pass<'_> {
             State::Held { holder, .. } if service.tenure(&holder).await? != Tenure::Live => {
                 disk.take_back(service.now());
             }
-            State::Saving(Save { current: Some(current), .. }) => {
+            State::Saving(Save { current: Some(current), holder, .. }) => {
                 let sight = service.volumes().snapshot(disk, &current).await?;
                 if matches!(sight, SnapshotSight::Failing(_))
                     && service.volumes().volume(&disk.claim()).await? == VolumeSight::NoClaim
                 {
+                    self.note_lost_volume(disk, holder.as_ref()).await?;
                     disk.skip_save();
                 } else {
                     disk.observe_snapshot(sight, service.settings.snapshot_retry, service.now());
@@ -105,12 +117,32 @@ impl Pass<'_> {
             return Ok(());
         }
         match volumes.volume(&claim).await? {
-            VolumeSight::NoClaim | VolumeSight::Unbound => disk.skip_save(),
+            VolumeSight::NoClaim => {
+                self.note_lost_volume(disk, save.holder.as_ref()).await?;
+                disk.skip_save();
+            }
+            VolumeSight::Unbound => disk.skip_save(),
             VolumeSight::Bound(volume) => {
                 if !volumes.is_attached(&volume, save.inherited_volume.as_deref()).await? {
                     disk.begin_try(service.now());
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// A box that ended before it was made has no volume either, but then nothing is lost.
+    async fn note_lost_volume(&self, disk: &mut Disk, holder: Option<&Holder>) -> Result<()> {
+        let Some(holder) = holder else { return Ok(()) };
+        let row = self.invocation.outside.tables.get(row::key(&holder.id)).await?;
+        if row.is_some_and(|row| row.contains_key("launched_at")) {
+            disk.rolled_back_at = disk.last_used;
+            self.invocation.outside.events.measure("SnapshotsFailed", None, 1.0);
+            tracing::error!(
+                user = disk.user,
+                disk = disk.name,
+                "a volume was deleted before it was saved"
+            );
         }
         Ok(())
     }
@@ -128,7 +160,7 @@ impl Pass<'_> {
         writes.extend([source.unchanged(), directory::turn(tables, user).await?]);
         tables.write(writes).await?;
         self.report(&clone.disk, &disk).await;
-        Ok(Stored::written(disk))
+        Ok(clone.changed_to(disk))
     }
 
     async fn clear_volumes(&self, disk: &mut Disk) -> Result<()> {
@@ -186,9 +218,16 @@ impl Pass<'_> {
         }
     }
 
+    /// A listing that cannot be deleted is left behind: it must not keep snapshots from being pruned.
     async fn remove_snapshot(&self, snapshot: &Snapshot) -> Result<()> {
-        self.invocation.volumes().remove_snapshot(&snapshot.name).await?;
-        self.put_listing(Some(snapshot), String::new()).await
+        let service = self.invocation;
+        service.volumes().remove_snapshot(&snapshot.name).await?;
+        if let Some((bucket, key)) = listing_location(&service.settings, snapshot)
+            && let Err(fault) = service.outside.files.delete(bucket, key).await
+        {
+            tracing::error!(bucket, key, %fault, "the listing of a pruned snapshot is left behind");
+        }
+        Ok(())
     }
 
     /// Logs a step, and tells the pools in which someone may wait for the disk. If that is lost,

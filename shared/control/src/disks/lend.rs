@@ -51,9 +51,7 @@ pub(crate) async fn schedule(
     scene: &Scene<'_>,
     extras: &mut Extras,
 ) -> Vec<Deferred> {
-    let seeks =
-        |waiter: &Reservation| waiter.is_waiting() && waiter.request.options.disk != DiskWish::None;
-    if !ledger.reservations.values().any(seeks) {
+    if !ledger.reservations.values().any(Reservation::seeks_disk) {
         return ledger.schedule(scene);
     }
     let mut lender = Lender { service, found: BTreeMap::new() };
@@ -61,7 +59,7 @@ pub(crate) async fn schedule(
         let mut planned = ledger.clone();
         let deferred = planned.schedule(scene);
         let starts = |seeker: &&Reservation| {
-            seeks(seeker) && planned.reservations[seeker.id()].attempt > seeker.attempt
+            seeker.seeks_disk() && planned.reservations[seeker.id()].attempt > seeker.attempt
         };
         let mut starters: Vec<_> = ledger.reservations.values().filter(starts).collect();
         starters.sort_by_key(|starter| place_of(&[starter]));
@@ -109,15 +107,21 @@ impl Lender<'_> {
                     let holder =
                         Holder { pool: pool.clone(), id: id.clone(), attempt: starter.attempt };
                     starter.disk = Some(disk.lend(holder, now));
+                    if let Some(at) = disk.rolled_back_at {
+                        let name = &disk.name;
+                        add_note(
+                            starter,
+                            format!(
+                                "Disk '{name}' lacks what was written in the box that ended at {at}: that box's volume was deleted before it could be saved."
+                            ),
+                        );
+                    }
                     locks.push((id.clone(), records::change(stored, Some(&disk))));
                     lent.insert(key, disk);
                 }
                 Access::Denied { why, remedy } if *wish == DiskWish::Implied => {
                     starter.disk = None;
-                    if let State::Preparing(starting) = &mut starter.state {
-                        let note = format!("This box has no persistent disk: {why}. {remedy}");
-                        starting.placement.notes.push(note);
-                    }
+                    add_note(starter, format!("This box has no persistent disk: {why}. {remedy}"));
                 }
                 Access::Denied { why, remedy } => {
                     plan_stands = false;
@@ -193,6 +197,12 @@ pub(crate) async fn wake_returned(service: &Service, before: &Snapshot, after: &
         }
     };
     join_all(returned.map(wake)).await;
+}
+
+fn add_note(starter: &mut Reservation, note: String) {
+    if let State::Preparing(starting) = &mut starter.state {
+        starting.placement.notes.push(note);
+    }
 }
 
 fn wanted(request: &Request) -> Option<Wanted> {

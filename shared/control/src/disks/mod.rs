@@ -12,14 +12,13 @@ use std::time::Duration;
 
 pub use advance::advance;
 use gpuslice_core::disk::{Disk, Holder, State, Tenure};
-use gpuslice_core::lifecycle::edits::Change;
 use gpuslice_core::reservation::Reservation;
 use gpuslice_platform::disks::records::{self, Stored};
 use gpuslice_platform::disks::{VolumeSight, Volumes};
 use gpuslice_platform::ports::Result;
 use gpuslice_platform::store::{directory, inbox};
 pub(crate) use lend::{review_holds, schedule, wake_returned};
-pub use requests::{adopt, is_adopted, record, rename, vet};
+pub use requests::{adopt, is_adopted, record, rename, restore, vet};
 pub use sweep::sweep;
 
 use crate::Service;
@@ -84,7 +83,9 @@ impl Service {
     /// Ask this before the ledger, since that is the way a cancel moves.
     async fn is_being_cancelled(&self, holder: &Holder) -> Result<bool> {
         let edits = inbox::read(&*self.outside.tables, &holder.pool).await?.edits;
-        Ok(edits.iter().any(|(_, edit)| edit.id == holder.id && edit.change == Change::Cancel))
+        Ok(edits
+            .iter()
+            .any(|(_, edit)| edit.id == holder.id && edit.change.ending(self.now()).is_some()))
     }
 
     async fn tenure(&self, holder: &Holder) -> Result<Tenure> {

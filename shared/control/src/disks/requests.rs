@@ -117,6 +117,32 @@ pub async fn rename(service: &Service, user: &str, old: &str, new: &str) -> Resu
     .await
 }
 
+/// Has the next box of a disk that is at rest start from one of its other snapshots.
+pub async fn restore(
+    service: &Service,
+    user: &str,
+    name: &str,
+    snapshot: &str,
+) -> Result<(), Failure> {
+    commit(service, async || {
+        let (stored, mut disk) = require(service, user, name).await?;
+        if disk.state != State::Idle {
+            reject!("Disk '{name}' is in use or being saved. Try again once it is at rest.");
+        }
+        if !disk.keeps(snapshot) {
+            let kept: Vec<_> = disk.snapshots.iter().rev().map(|it| it.name.as_str()).collect();
+            reject!(
+                "Disk '{name}' has no snapshot '{}'. Choose one of: {}.",
+                excerpt(snapshot, 70),
+                kept.join(", ")
+            );
+        }
+        disk.restore(snapshot);
+        Ok(records::change(Some(&stored), Some(&disk)))
+    })
+    .await
+}
+
 /// Whether this disk of the Python backend has been taken over, whatever it is called now.
 pub async fn is_adopted(service: &Service, user: &str, name: &str) -> Result<bool> {
     let id = Inherited::blank(user, name).id;

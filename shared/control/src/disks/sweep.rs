@@ -21,7 +21,7 @@ pub async fn sweep(invocation: &Invocation<'_>) -> Result<()> {
         records::due_for_purge(tables, start_of_day(invocation.now())),
     )?;
     let ledgers =
-        if busy.is_empty() { BTreeMap::new() } else { invocation.store.load_all().await? };
+        if busy.is_empty() { BTreeMap::new() } else { invocation.store.load_all().await?.pools };
     let is_live = |holder: &Holder| {
         let entry = ledgers.get(&holder.pool).and_then(|it| it.ledger.reservations.get(&holder.id));
         entry.is_some_and(|entry| holder.tenure(entry) == Tenure::Live)
@@ -42,6 +42,7 @@ pub async fn sweep(invocation: &Invocation<'_>) -> Result<()> {
 async fn remove_strays(invocation: &Invocation<'_>, busy: &[Busy]) -> Result<()> {
     let volumes = invocation.volumes();
     let (claims, snapshots) = futures::try_join!(volumes.claims(), volumes.unchecked_snapshots())?;
+    warn_of_deleted(invocation, &claims, busy).await?;
     let in_use: BTreeSet<_> = busy.iter().map(|disk| &disk.claim).collect();
     for claim in claims.iter().filter(|claim| !in_use.contains(&claim.name)) {
         let disks = disks_of(invocation, claim).await?;
@@ -61,6 +62,24 @@ async fn remove_strays(invocation: &Invocation<'_>, busy: &[Busy]) -> Result<()>
         } else if disks.iter().any(has_given_up) {
             volumes.remove_snapshot(&snapshot.name).await?;
         }
+    }
+    Ok(())
+}
+
+/// Kubernetes keeps a deleted claim until its pod has gone, and then no snapshot can be taken.
+async fn warn_of_deleted(service: &Service, claims: &[Marked], busy: &[Busy]) -> Result<()> {
+    let deleted: BTreeSet<_> =
+        claims.iter().filter(|it| it.is_being_deleted).map(|it| &it.name).collect();
+    for disk in busy.iter().filter(|disk| deleted.contains(&disk.claim)) {
+        let Some(holder) = &disk.only_held_by else { continue };
+        let warning = format!(
+            "Someone deleted the volume of disk '{}'. What you have written in this box will be lost when it ends: copy it elsewhere first.",
+            disk.name
+        );
+        service.note_stalled(format_args!("{}: {warning}", holder.id));
+        service
+            .amend(&holder.pool, |ledger| ledger.warn(&holder.id, &warning, service.now()))
+            .await?;
     }
     Ok(())
 }

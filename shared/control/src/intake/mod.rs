@@ -4,6 +4,7 @@
 //! it; only a passing fault makes the message come again.
 
 mod edit;
+mod limit;
 mod reserve;
 
 use std::time::Duration;

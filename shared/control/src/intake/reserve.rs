@@ -13,7 +13,7 @@ use gpuslice_platform::store::inbox;
 use gpuslice_platform::wire::message::{Message, Rejection};
 use gpuslice_platform::wire::{availability, row};
 
-use super::{Failure, require_keys};
+use super::{Failure, limit, require_keys};
 use crate::commit::status_event;
 use crate::wake::Subject;
 use crate::{Service, disks};
@@ -27,16 +27,47 @@ pub async fn record(
     delivery: &Delivery,
 ) -> Result<Vec<Subject>, Failure> {
     let id = message.id().ok_or(Rejection(BadId.to_string()))?;
-    let request = message.request(id, &service.catalog, delivery.sent, service.now())?;
-    let sku = service.catalog.sku(&request.ask.sku).expect("a valid request names a SKU");
-    let (pool, tables) = (&sku.machine.name, &service.outside.tables);
+    let parse = |message: &Message| {
+        message.request(id.clone(), &service.catalog, delivery.sent, service.now())
+    };
+    let outcome = match parse(message) {
+        Ok(request) => accept(service, request).await,
+        Err(rejection) => Err(rejection.into()),
+    };
+    // The rest of its group must hear of a refusal, and only the pool's ledger can tell them.
+    if let Err(Failure::Rejected(Rejection(why))) = &outcome
+        && let Some(Ok(part)) = message.bare_part().as_ref().map(parse)
+    {
+        return enter(service, &part, Some(why)).await;
+    }
+    outcome
+}
+
+async fn accept(service: &Service, mut request: Request) -> Result<Vec<Subject>, Failure> {
+    let sku = sku_of(service, &request);
     let (in_service, has_keys) =
         futures::join!(require_service(service, sku), require_keys(service, &request.github_user));
     in_service?;
     has_keys?;
     disks::vet(service, &request).await?;
+    // A larger device would count for more than was checked against the limit.
+    request.ask.exact = service.settings.gpu_limit(&request.user).is_some();
+    enter(service, &request, None).await
+}
 
-    let listing = Listing::of(&request, pool);
+fn sku_of<'a>(service: &'a Service, request: &Request) -> &'a Sku {
+    service.catalog.sku(&request.ask.sku).expect("a valid request names a SKU")
+}
+
+/// With a `refusal`, the request enters as one that has failed.
+async fn enter(
+    service: &Service,
+    request: &Request,
+    refusal: Option<&str>,
+) -> Result<Vec<Subject>, Failure> {
+    let sku = sku_of(service, request);
+    let (pool, tables) = (&sku.machine.name, &service.outside.tables);
+    let listing = Listing::of(request, pool);
     let mut remembered_cancel = None;
     for _ in 0..ATTEMPTS {
         let mut newcomer = Reservation::queued(request.clone());
@@ -45,9 +76,12 @@ pub async fn record(
             Some(Entry::Cancelled(prefix)) if request.id.as_str().starts_with(prefix) => {
                 newcomer.state = State::Ended(Ending::cancelled(request.recorded));
             }
+            _ if let Some(why) = refusal => {
+                newcomer.state = State::Ended(Ending::failed(why, request.recorded));
+            }
             replaced => {
                 writes.push(listing.enter(&request.user, replaced.as_ref()));
-                writes.extend(count_against_limit(service, &request, sku).await?);
+                writes.extend(count_against_limit(service, request, sku).await?);
             }
         }
         let first_row = service.rows().first(&newcomer);
@@ -120,21 +154,15 @@ async fn count_against_limit(
     let tables = &*service.outside.tables;
     let turn = directory::turn(tables, &request.user).await?;
     let group = request.group.as_ref().map(|group| &group.id);
-    let is_other = |live: &&Listing| {
-        live.id != request.id && (group.is_none() || live.group.as_ref() != group)
+    // `wanted` covers its whole group. A part under that ID in another pool is no part of it.
+    let is_other = |live: &Listing| {
+        let is_peer =
+            group.is_some() && live.group.as_ref() == group && live.pool == sku.machine.name;
+        live.id != request.id && !is_peer
     };
-    let worth = |live: &Listing| {
-        service.catalog.sku(&live.sku).map_or(0.0, Sku::gpu_equivalent) * f64::from(live.count)
-    };
-    let held = directory::live(tables, &request.user, "")
-        .await?
-        .iter()
-        .filter(is_other)
-        .map(worth)
-        .fold(0.0, |sum, more| sum + more);
-    // Seven sevenths must count as one.
-    if held + wanted > limit + 1e-6 {
-        let [held, wanted] = [held, wanted].map(|gpus| (gpus * 100.0).round() / 100.0);
+    let held = limit::held(service, &request.user, is_other).await?;
+    if limit::is_over(held + wanted, limit) {
+        let [held, wanted] = [held, wanted].map(limit::rounded);
         reject!(
             "Your limit is {limit} GPUs. You hold or wait for {held}, and this asks for {wanted} more. Cancel one, or ask for less."
         );

@@ -54,7 +54,7 @@ impl Pass<'_> {
                 last_moved = Some(reservation);
             }
             let report = outcome.unwrap_or_else(|fault| {
-                tracing::warn!(reservation_id = %id, ?chore, %fault, "a chore failed");
+                self.invocation.note_stalled(format_args!("{chore:?} failed for {id}: {fault}"));
                 self.stalled.insert(id.clone());
                 report_of(reservation, chore, fault)
             });
@@ -92,11 +92,7 @@ impl Pass<'_> {
         let (keys, ()) = futures::try_join!(self.keys(reservation, chore), make_claims)?;
         let home_claim = reservation.disk.as_ref().map(Mount::claim);
         let shared_claim = service.volumes().shared_claim(&reservation.request.user);
-        let peers = if reservation.request.group.is_some() {
-            ledger.unit_of(reservation.id())
-        } else {
-            Vec::new()
-        };
+        let peers = ledger.peers_of(reservation);
         let spec = Spec {
             reservation,
             placement,
@@ -157,6 +153,9 @@ impl Pass<'_> {
 fn report_of(reservation: &Reservation, chore: Chore, fault: Fault) -> Option<Report> {
     match (chore, fault) {
         (Chore::Provision, Fault::Refused(why)) => Some(Report::Unbuildable(why)),
+        (Chore::Provision, Fault::Denied(why)) => {
+            Some(Report::Denied(format!("The cluster refuses the box for now ({why}).")))
+        }
         (Chore::Provision, fault) => {
             Some(Report::Delayed(format!("Still creating the box: {fault}.")))
         }

@@ -105,6 +105,7 @@ impl Pass<'_> {
             }
         }
         drop(reads);
+        self.diagnose(ledger, &mut looked).await;
         Looked { inventory, ..looked }
     }
 

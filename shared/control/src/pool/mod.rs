@@ -4,8 +4,10 @@
 //! done in the cluster follows from the committed state alone, so the next pass mends any crash.
 
 mod chores;
+mod diagnose;
 mod look;
 mod round;
+mod set_aside;
 
 use std::time::Duration;
 

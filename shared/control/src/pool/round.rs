@@ -6,8 +6,10 @@ use std::time::Duration;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::ledger::{Ledger, ids_of};
 use gpuslice_core::lifecycle::edits::Edit;
+use gpuslice_core::lifecycle::outlook::FreeNow;
 use gpuslice_core::lifecycle::schedule::Scene;
 use gpuslice_core::lifecycle::sightings::Report;
+use gpuslice_core::plan::Offer;
 use gpuslice_core::reservation::{Ending, Reservation, State};
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::inventory::Inventory;
@@ -18,6 +20,7 @@ use gpuslice_platform::store::inbox::Inbox;
 use gpuslice_platform::wire::availability;
 
 use super::look::Looked;
+use super::set_aside;
 use crate::commit::{Committed, Extras};
 use crate::wake::Subject;
 use crate::{Invocation, Service, disks};
@@ -70,6 +73,7 @@ impl<'a> Pass<'a> {
         let (before, inbox) = service.store.load_with_inbox(self.pool).await?;
         let (mut ledger, mut extras) = (before.ledger.clone(), Extras::default());
 
+        set_aside::tend(service, self.pool, &mut ledger, &inbox, &mut extras).await?;
         let postponed = self.take_in(&mut ledger, inbox, &mut extras);
         ledger.tick(&rules, service.now());
         let mut looked = self.look(&ledger).await;
@@ -132,7 +136,7 @@ impl<'a> Pass<'a> {
             ledger.admit(newcomer, &self.invocation.catalog, now);
         }
         for (id, attempt, report) in &self.reports {
-            ledger.report(id, *attempt, report.clone(), now);
+            ledger.report(id, *attempt, report.clone(), &self.invocation.rules(), now);
         }
         apply_edits(ledger, inbox.edits, None, now, extras)
     }
@@ -176,9 +180,7 @@ impl<'a> Pass<'a> {
         let Some(inventory) = looked.inventory.as_ref().or(self.survey) else { return false };
 
         // A pod whose claim ended in this round was seen to be gone, even if an older list has it.
-        let fleet = service.fleet(inventory, machine, &|id, node| {
-            stored.is_claimed(id, node) || ledger.is_claimed(id, node)
-        });
+        let fleet = service.fleet(inventory, machine, &[stored, ledger]).await;
         let scene = service.scene(machine, &fleet, service.now());
         apply_edits(ledger, postponed, Some(&scene), scene.now, extras);
         ledger.rank_pods(service.settings.ranks_pods());
@@ -199,7 +201,7 @@ impl<'a> Pass<'a> {
     }
 
     /// This pool's SKUs by its own plan, largest first, then the others by their last refresh.
-    async fn free_now(&self, ledger: &Ledger, scene: &Scene<'_>) -> Vec<String> {
+    async fn free_now<'s>(&self, ledger: &Ledger, scene: &Scene<'s>) -> Vec<FreeNow<'s>> {
         let rows =
             self.invocation.outside.tables.scan(Table::Availability).await.unwrap_or_default();
         let rows: BTreeMap<_, _> = rows
@@ -209,18 +211,22 @@ impl<'a> Pass<'a> {
             .collect();
         let is_closed =
             |name: &String| rows.get(name).is_some_and(|row| row.maintenance().is_some());
-        let offers = ledger.offers(scene).into_iter().filter(|offer| offer.max_reservable > 0);
-        let mut here: Vec<_> = offers.filter_map(|offer| scene.catalog.sku(&offer.sku)).collect();
-        here.sort_by(|a, b| b.gpu_equivalent().total_cmp(&a.gpu_equivalent()));
-        let elsewhere = (scene.catalog.skus().iter()).filter(|sku| {
-            sku.machine.name != self.pool
-                && rows.get(&sku.name).is_some_and(|row| row.max_reservable() > 0)
+        let offered = |offer: Offer| {
+            Some(FreeNow {
+                sku: scene.catalog.sku(&offer.sku)?,
+                max_reservable: offer.max_reservable,
+            })
+        };
+        let mut free: Vec<_> = ledger.offers(scene).into_iter().filter_map(offered).collect();
+        free.sort_by(|a, b| b.sku.gpu_equivalent().total_cmp(&a.sku.gpu_equivalent()));
+        let elsewhere = scene.catalog.skus().iter().filter(|sku| sku.machine.name != self.pool);
+        free.extend(elsewhere.filter_map(|sku| {
+            Some(FreeNow { sku, max_reservable: rows.get(&sku.name)?.max_reservable() })
+        }));
+        free.retain(|it| {
+            it.max_reservable > 0 && !is_closed(&it.sku.name) && !is_closed(&it.sku.machine.name)
         });
-        here.into_iter()
-            .chain(elsewhere)
-            .filter(|sku| !is_closed(&sku.name) && !is_closed(&sku.machine.name))
-            .map(|sku| sku.name.clone())
-            .collect()
+        free
     }
 }
 
@@ -260,7 +266,7 @@ fn apply_edits(
     for (key, edit) in edits {
         match ledger.edit(&edit, scene, now) {
             // Applying an edit twice is harmless, so it may leave the inbox in a later transaction.
-            Ok(()) => extras.loose.push(key.delete()),
+            Ok(()) => extras.loose.push(key.delete().into()),
             Err(_) => postponed.push((key, edit)),
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpuslice_core::layout::declared::{Declaration, Target};
 use gpuslice_platform::objects::Node;
 use gpuslice_platform::ports::{Key, MAX_WRITES, Result, Table, Write};
-use gpuslice_platform::store::{decode, encode, key};
+use gpuslice_platform::store::{decode_readable, encode, key};
 
 use crate::Service;
 
@@ -23,7 +23,7 @@ impl<'a> Declarations<'a> {
         let items = service.outside.tables.query(Table::Ledger, SCOPE, "").await?;
         let mut declarations =
             Self { by_target: BTreeMap::new(), group_prefix: &service.settings.group_prefix };
-        declarations.add(items.iter().map(decode).collect::<Result<Vec<_>>>()?);
+        declarations.add(decode_readable(&items));
         Ok(declarations)
     }
 

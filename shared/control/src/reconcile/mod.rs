@@ -40,7 +40,10 @@ pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> 
         }
     }
     if !pools.is_empty()
-        && let Err(fault) = reconcile(invocation, &pools, hops).await
+        && let Some(fault) = match reconcile(invocation, &pools, hops).await {
+            Ok(progress) => progress.fault.filter(|_| progress.is_incomplete),
+            Err(fault) => Some(fault),
+        }
     {
         tracing::warn!(%fault, "a pass was cut short");
         let at = invocation.now() + RETRY_AFTER_FAULT;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::join_all;
 use futures::{StreamExt, stream};
 use gpuslice_core::ledger::{Ledger, NodeRecord};
 use gpuslice_core::reservation::State;
@@ -33,6 +33,8 @@ pub struct Progress {
     /// By pool.
     pub look_again: BTreeMap<String, Timestamp>,
     pub stuck: usize,
+    /// Some pool could not be read or committed.
+    pub is_incomplete: bool,
     /// The last call that failed. Its change goes on towards its deadline.
     pub fault: Option<Fault>,
 }
@@ -57,8 +59,10 @@ pub async fn run(
     pools: &BTreeSet<String>,
     hops: u32,
 ) -> Result<Progress> {
-    let ledgers = try_join_all(pools.iter().map(|pool| invocation.store.load(pool)));
-    let (earlier, declarations) = futures::try_join!(ledgers, Declarations::load(invocation))?;
+    let ledgers = join_all(pools.iter().map(|pool| invocation.store.load(pool)));
+    let (ledgers, declarations) = futures::join!(ledgers, Declarations::load(invocation));
+    let (declarations, mut progress) = (declarations?, Progress::default());
+    let earlier: Vec<_> = ledgers.into_iter().filter_map(|it| progress.unless_failed(it)).collect();
     let mut records = earlier.iter().flat_map(|snapshot| snapshot.ledger.nodes.values());
     let has_work =
         !declarations.by_target.is_empty() || records.any(|record| record.slicing.is_changing());
@@ -73,10 +77,10 @@ pub async fn run(
     let entries = config_map.as_ref().map(|map| map.written.clone()).unwrap_or_default();
     let look = Look { from, sights: inventory.sights(&invocation.catalog), declarations, entries };
 
-    let mut progress = Progress::default();
     let mut steps = Vec::new();
     for snapshot in &earlier {
-        steps.extend(look.advance_pool(invocation, snapshot, hops, &mut progress).await?);
+        let advanced = look.advance_pool(invocation, snapshot, hops, &mut progress).await;
+        steps.extend(progress.unless_failed(advanced).into_iter().flatten());
     }
 
     let new: BTreeMap<_, _> = steps.iter().flat_map(|(_, step)| step.publish.clone()).collect();
@@ -183,6 +187,9 @@ impl<'a> Look<'a> {
         for (node, sight) in self.sights.iter().filter(|(_, sight)| sight.pool == earlier.pool) {
             let name = &node.metadata.name;
             gone.remove(name);
+            if ledger.set_aside.nodes.contains_key(name) {
+                continue;
+            }
             let record = ledger.nodes.entry(name.clone()).or_default();
             if record.slicing != slicing_of(&earlier.ledger.nodes, name) {
                 steps.push((*node, Step { look_again: Some(now), ..Step::default() }));
@@ -210,6 +217,17 @@ impl<'a> Look<'a> {
 }
 
 impl Progress {
+    /// One pool's fault stops no other.
+    fn unless_failed<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome
+            .inspect_err(|fault| {
+                tracing::warn!(%fault, "a pool was passed over");
+                self.is_incomplete = true;
+                self.fault = Some(fault.clone());
+            })
+            .ok()
+    }
+
     fn note(&mut self, outcome: Result<()>) {
         match outcome {
             Ok(()) | Err(Fault::Conflict(_)) => self.has_acted = true,

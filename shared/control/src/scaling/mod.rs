@@ -5,6 +5,7 @@
 
 pub mod groups;
 mod retire;
+mod unjoined;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -25,10 +26,12 @@ use crate::wake::Subject;
 use crate::{Invocation, Service};
 
 const SCALING_TAG: &str = "gpuslice/scaling";
+/// The tag's value on a group whose size only its operator changes.
+const FIXED: &str = "fixed";
 /// The rest of such a tag's key is a label that the group's nodes have.
 const LABEL_TAG: &str = "gpuslice/label/";
 
-/// A group that opted in, with those of its instances that have joined the cluster.
+/// A group that opted in or is fixed, with those of its instances that have joined the cluster.
 struct Scalable<'a> {
     group: &'a Group,
     nodes: Vec<&'a Node>,
@@ -40,7 +43,7 @@ struct Scalable<'a> {
 pub async fn grow(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result<()> {
     let Some(machine) = invocation.catalog.machine(pool) else { return Ok(()) };
     let groups = invocation.outside.groups.list().await?;
-    if opted_in(invocation, machine, &groups).next().is_some() {
+    if tagged(invocation, machine, &groups, ON_DEMAND).next().is_some() {
         let inventory = invocation.outside.cluster.inventory_of(pool).await?;
         supply(invocation, machine, &groups, &inventory).await?;
         invocation.wake_by(Subject::Pool(pool.into()).after(hops), invocation.now()).await?;
@@ -55,7 +58,12 @@ pub async fn tend(
     groups: &[Group],
     survey: &Inventory,
 ) -> Result<()> {
-    let (scalables, demand) = supply(service, machine, groups, survey).await?;
+    let (mut scalables, demand) = supply(service, machine, groups, survey).await?;
+    for group in tagged(service, machine, groups, FIXED) {
+        scalables.push(Scalable::read(service, group, survey.nodes_of(machine)).await?);
+    }
+    unjoined::tend(service, &machine.name, &scalables, survey).await?;
+    scalables.retain(|it| it.scales() || live_instances(it.group) > it.group.max);
     if scalables.is_empty() {
         return Ok(());
     }
@@ -69,7 +77,7 @@ async fn supply<'a>(
     inventory: &'a Inventory,
 ) -> Result<(Vec<Scalable<'a>>, Demand)> {
     let mut scalables = Vec::new();
-    for group in opted_in(service, machine, groups) {
+    for group in tagged(service, machine, groups, ON_DEMAND) {
         scalables.push(Scalable::read(service, group, inventory.nodes_of(machine)).await?);
     }
     let before = service.store.load(&machine.name).await?;
@@ -77,7 +85,7 @@ async fn supply<'a>(
         return Ok((scalables, Demand::default()));
     }
 
-    let fleet = service.fleet(inventory, machine, &|id, node| before.ledger.is_claimed(id, node));
+    let fleet = service.fleet(inventory, machine, &[&before.ledger]).await;
     // A group that cannot launch is asked last, so that another can step in.
     scalables.sort_by_key(|scalable| (scalable.failure.is_some(), &scalable.group.name));
     let sources: Vec<_> =
@@ -122,7 +130,14 @@ impl<'a> Scalable<'a> {
         let is_short = live_instances(group) < group.desired;
         let failure =
             if is_short { service.outside.groups.launch_failure(&group.name).await? } else { None };
+        if let Some(why) = &failure {
+            service.note_stalled(format_args!("{} cannot launch a node: {why}", group.name));
+        }
         Ok(Self { group, nodes, failure })
+    }
+
+    fn scales(&self) -> bool {
+        self.group.tags.get(SCALING_TAG).is_some_and(|value| value == ON_DEMAND)
     }
 
     /// The instances that exist or are on their way. What a failing group was asked for is neither.
@@ -186,16 +201,17 @@ impl<'a> Scalable<'a> {
     }
 }
 
-fn opted_in<'a>(
+fn tagged<'a>(
     service: &'a Service,
     machine: &'a Machine,
     groups: &'a [Group],
+    scaling: &'a str,
 ) -> impl Iterator<Item = &'a Group> {
     let is_ours = |group: &&Group| is_of_type(group, &service.settings.group_prefix, &machine.name);
     groups
         .iter()
         .filter(is_ours)
-        .filter(|group| group.tags.get(SCALING_TAG).is_some_and(|value| value == ON_DEMAND))
+        .filter(move |group| group.tags.get(SCALING_TAG).is_some_and(|value| value == scaling))
 }
 
 fn live_instances(group: &Group) -> u32 {

@@ -1,4 +1,4 @@
-//! Takes nodes out of service: those that idle, and those that AWS takes back.
+//! Takes nodes out of service: those that idle or are broken, and those that AWS takes back.
 //!
 //! An idle node is fenced in the ledger, so that no reservation gets it, and cordoned, so that no
 //! other pod does. Only if a list made after both shows it empty is its instance terminated.
@@ -11,11 +11,12 @@ use gpuslice_core::ledger::{Ledger, Retiring};
 use gpuslice_core::time::{HOUR, MINUTE, SECOND};
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::objects::{Node, Pod};
-use gpuslice_platform::ports::{Kind, Result};
+use gpuslice_platform::ports::{Capacity, Kind, Result};
+use gpuslice_platform::sight;
 use gpuslice_platform::store::Snapshot;
 use serde_json::{Value, json};
 
-use super::{Scalable, instance_of};
+use super::{Scalable, instance_of, live_instances};
 use crate::Service;
 use crate::commit::Extras;
 
@@ -28,8 +29,8 @@ const MAX_RETIRED_AT_ONCE: usize = 40;
 /// A node that is fenced to be retired.
 struct Fenced<'a> {
     node: &'a Node,
-    /// Its group can lose it and keep its minimum size.
-    is_spare: bool,
+    /// `None` if its group needs it after all.
+    capacity: Option<Capacity>,
 }
 
 pub(super) async fn idle_nodes(
@@ -56,8 +57,9 @@ pub(super) async fn idle_nodes(
     service.outside.clock.pause(SECOND).await;
     let inventory = service.outside.cluster.inventory().await?;
     let in_use = nodes_in_use(service, &inventory);
-    let (empty, kept): (Vec<_>, Vec<_>) =
-        fenced.into_iter().partition(|it| it.is_spare && !in_use.contains(&*it.node.metadata.name));
+    let (empty, kept): (Vec<_>, Vec<_>) = fenced
+        .into_iter()
+        .partition(|it| it.capacity.is_some() && !in_use.contains(&*it.node.metadata.name));
 
     for Fenced { node, .. } in &kept {
         set_cordon(service, node, false).await?;
@@ -69,10 +71,10 @@ pub(super) async fn idle_nodes(
         };
         service.amend(pool, lift_fences).await?;
     }
-    for Fenced { node, .. } in empty {
+    for (node, capacity) in empty.into_iter().filter_map(|it| Some((it.node, it.capacity?))) {
         let instance = instance_of(node);
         tracing::info!(node = node.metadata.name, instance, "terminating an idle node");
-        service.outside.groups.terminate(instance).await?;
+        service.outside.groups.terminate(instance, capacity).await?;
     }
     Ok(())
 }
@@ -87,29 +89,40 @@ fn fence_idle<'a>(
 ) -> Vec<Fenced<'a>> {
     let now = service.now();
     let mut fenced = Vec::new();
-    for Scalable { group, nodes, .. } in scalables {
-        let mut spare = group.desired.saturating_sub(group.min);
-        for node in nodes {
+    for scalable @ Scalable { group, nodes, .. } in scalables {
+        // Auto Scaling lowers the desired capacity with the maximum, but ends no protected instance.
+        let mut surplus = live_instances(group).saturating_sub(group.max);
+        let mut spare = if scalable.scales() { group.desired.saturating_sub(group.min) } else { 0 };
+        for node in
+            nodes.iter().filter(|it| !ledger.set_aside.nodes.contains_key(&it.metadata.name))
+        {
             let name = &node.metadata.name;
             let record = ledger.nodes.entry(name.clone()).or_default();
+            let is_stuck = record.slicing.is_stuck();
+            let is_broken = is_stuck || sight::machine(Some(node)).is_lost(&service.rules(), now);
+            let capacity = match () {
+                () if surplus > 0 => Some(Capacity::Kept),
+                () if spare > 0 => Some(Capacity::Lowered),
+                () => (is_broken && scalable.scales()).then_some(Capacity::Kept),
+            };
             let is_due = match record.retiring {
                 Some(Retiring::Idle(since)) => now >= since + TAKE_OVER_AFTER,
                 Some(Retiring::Interrupted(_)) => false,
                 None => {
                     // A node that its operator cordoned is being looked at.
-                    let is_idle = !(busy.contains(name.as_str())
-                        || node.spec.unschedulable
-                        || record.slicing.is_changing());
+                    let is_tended = node.spec.unschedulable || record.slicing.is_changing();
+                    let is_idle = !busy.contains(name.as_str()) && (is_stuck || !is_tended);
                     record.idle_since = is_idle.then(|| record.idle_since.unwrap_or(now));
-                    let is_long = |since| now >= since + service.settings.idle_node;
-                    spare > 0 && record.idle_since.is_some_and(is_long)
+                    let is_long = |since| surplus > 0 || now >= since + service.settings.idle_node;
+                    capacity.is_some() && record.idle_since.is_some_and(is_long)
                 }
             };
             if is_due && fenced.len() < MAX_RETIRED_AT_ONCE {
                 record.retiring = Some(Retiring::Idle(now));
-                fenced.push(Fenced { node, is_spare: spare > 0 });
+                fenced.push(Fenced { node, capacity });
             }
-            spare = spare.saturating_sub(record.retiring.is_some().into());
+            let room = if surplus > 0 { &mut surplus } else { &mut spare };
+            *room = room.saturating_sub(record.retiring.is_some().into());
         }
     }
     fenced
@@ -155,11 +168,20 @@ pub async fn forget_departed(
             }
             None => record.idle_since.is_some() && !present.contains(name),
         };
+        // A quarantine that has run out is kept for a day, so that the next one is longer.
+        let is_stale = is_stale
+            || record
+                .quarantine
+                .as_ref()
+                .is_some_and(|it| now > it.until + HOUR * 24 || !present.contains(name));
         departed.extend((is_stale && !claimed.contains(name.as_str())).then_some(name));
     }
     if !departed.is_empty() {
         let mut ledger = before.ledger.clone();
-        departed.into_iter().for_each(|name| reinstate(&mut ledger, name));
+        for name in departed {
+            reinstate(&mut ledger, name);
+            ledger.nodes.entry(name.clone()).and_modify(|record| record.quarantine = None);
+        }
         service.try_commit(before, ledger, Extras::default()).await?;
     }
     Ok(())

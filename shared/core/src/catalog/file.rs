@@ -69,7 +69,7 @@ enum Arch {
 }
 
 pub(super) fn read(yaml: &str) -> Result<Vec<Sku>, String> {
-    let File { skus: entries } = serde_saphyr::from_str(yaml).map_err(|error| error.to_string())?;
+    let File { skus: entries } = crate::yaml::read(yaml)?;
     ensure((1..=MAX_SKUS).contains(&entries.len()), || {
         format!("'skus' must list from 1 to {MAX_SKUS} entries, not {}", entries.len())
     })?;

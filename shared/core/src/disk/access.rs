@@ -59,6 +59,11 @@ impl Holder {
 }
 
 impl Reservation {
+    /// Whether it waits in the queue, and wants a disk.
+    pub fn seeks_disk(&self) -> bool {
+        self.is_waiting() && self.request.options.disk != DiskWish::None
+    }
+
     pub fn hold(&self) -> Option<&Hold> {
         match &self.state {
             reservation::State::Queued(waiting) => waiting.hold.as_ref(),

@@ -41,8 +41,11 @@ pub struct Disk {
     /// How many volumes it has had.
     pub serial: u32,
     pub state: State,
-    /// All ready, the newest last. A clone shares its first with its source.
+    /// All ready. The next box starts from the last. A clone shares its first with its source.
     pub snapshots: Vec<Snapshot>,
+    /// When its last box ended with no volume left to save, until a later box has been saved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back_at: Option<Timestamp>,
     /// Set by a soft delete.
     pub purge_at: Option<Timestamp>,
     /// What it no longer needs, and has yet to delete.
@@ -93,6 +96,9 @@ pub struct Mount {
     pub size_gib: u32,
     /// The VolumeSnapshot to restore; none for an empty disk.
     pub source: Option<String>,
+    /// The disk's other snapshots, newest first, to offer if the source is gone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub older: Vec<String>,
 }
 
 impl Mount {
@@ -115,6 +121,7 @@ impl Disk {
             serial: 0,
             state: State::Idle,
             snapshots: Vec::new(),
+            rolled_back_at: None,
             purge_at: None,
             spent: Vec::new(),
             discarded: Vec::new(),
@@ -143,6 +150,11 @@ impl Disk {
         self.wanted_at = now;
         self.purge_at = None;
         self.mount()
+    }
+
+    /// Has the next box start from this kept snapshot. The others stay kept, so it can be undone.
+    pub fn restore(&mut self, snapshot: &str) {
+        self.snapshots.sort_by_key(|kept| kept.name == snapshot);
     }
 
     /// Makes this new disk a copy of the source's last snapshot, or of the one being taken.
@@ -207,6 +219,7 @@ impl Disk {
             serial: self.serial,
             size_gib: self.size_gib,
             source: self.snapshots.last().map(|snapshot| snapshot.name.clone()),
+            older: self.snapshots.iter().rev().skip(1).map(|it| it.name.clone()).collect(),
         }
     }
 }

@@ -150,6 +150,7 @@ impl Disk {
             snapshot.listing.as_ref().map(|_| (snapshot.name.clone(), now + LISTING_PATIENCE));
         self.spent.push(Spent { claim: self.claim(), list_for });
         self.snapshots.push(snapshot);
+        self.rolled_back_at = None;
         let surplus = self.snapshots.len().saturating_sub(SNAPSHOTS_KEPT);
         self.discarded.extend(self.snapshots.drain(..surplus));
         self.state = State::Idle;

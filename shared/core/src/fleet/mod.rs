@@ -19,6 +19,13 @@ pub struct Fleet {
     pub allocated: BTreeMap<ReservationId, Vec<Pick>>,
 }
 
+impl Fleet {
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        let found = self.nodes.binary_search_by(|node| node.name.as_str().cmp(name));
+        found.ok().map(|index| &self.nodes[index])
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub name: String,
@@ -37,6 +44,8 @@ pub struct Node {
     /// Allocatable, less every pod that is not ours.
     pub room: Compute,
     pub devices: Devices,
+    /// How many disks it can attach at once, if that is known.
+    pub max_volumes: Option<u32>,
     /// Set if the operator lets the planner choose this node's layout.
     pub on_demand: Option<Strategy>,
 }
@@ -50,6 +59,8 @@ pub struct Compute {
     pub pods: u32,
     pub efa_cards: u32,
     pub hugepages_mib: u64,
+    /// Ephemeral storage, which holds `/workspace` and whatever is written to the image's files.
+    pub scratch_mib: u64,
 }
 
 /// How the device plugin names slices.

@@ -63,14 +63,13 @@ impl GpuModel {
         })
     }
 
-    /// Closest in compute, then in memory, then in spelling.
     fn nearest_profile(&self, name: &str) -> &Profile {
-        let asked = numbers_in(name);
-        let distance = |profile: &&Profile| {
-            let gaps = asked.iter().zip(numbers_in(&profile.name)).map(|(a, b)| a.abs_diff(b));
-            (gaps.collect::<Vec<_>>(), strsim::levenshtein(name, &profile.name))
-        };
-        self.profiles.iter().min_by_key(distance).expect("every model has profiles")
+        self.profiles.iter().min_by_key(|it| it.distance(name)).expect("every model has profiles")
+    }
+
+    /// How far a name is from the nearest of this model's profiles.
+    pub fn distance(&self, name: &str) -> impl Ord + use<> {
+        self.nearest_profile(name).distance(name)
     }
 
     /// The smallest plain profile with this many compute slices: what `<n>g` means in a SKU's name.
@@ -85,6 +84,12 @@ impl GpuModel {
 }
 
 impl Profile {
+    /// From a name: in compute, then in memory, then in spelling.
+    fn distance(&self, name: &str) -> (Vec<u32>, usize) {
+        let pairs = numbers_in(name).into_iter().zip(numbers_in(&self.name));
+        (pairs.map(|(a, b)| a.abs_diff(b)).collect(), strsim::levenshtein(name, &self.name))
+    }
+
     pub fn memory_slices(&self) -> u32 {
         self.placements[0].count_ones()
     }

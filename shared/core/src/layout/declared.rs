@@ -95,7 +95,7 @@ pub struct Declaration {
 
 impl LayoutFile {
     pub fn parse(yaml: &str) -> Result<Self, FileError> {
-        serde_saphyr::from_str(yaml).map_err(|error| FileError(error.to_string()))
+        crate::yaml::read(yaml).map_err(FileError)
     }
 
     pub fn to_yaml(&self) -> String {
@@ -312,14 +312,16 @@ impl Rule {
     }
 
     /// A model that can hold it. If none can, the error is that of the model that has the most of
-    /// its profiles.
+    /// its profiles, and the nearest to the rest.
     pub(super) fn fitting_model(&self) -> Result<&'static GpuModel, Misfit> {
         let fit = |model: &'static GpuModel| match self.card(model)? {
             CardLayout::Whole => Ok(model),
             CardLayout::Sliced(counts) => model.fit(&counts).map(|_| model),
         };
         let lacking = |model: &&GpuModel| {
-            self.slices.keys().filter(|name| model.device_name(name).is_err()).count()
+            let unknown = self.slices.keys().filter(|name| model.device_name(name).is_err());
+            let distances: Vec<_> = unknown.map(|name| model.distance(name)).collect();
+            (distances.len(), distances)
         };
         let closest = || fit(self.candidates().min_by_key(lacking).expect("its models exist"));
         self.candidates().map(fit).find(Result::is_ok).unwrap_or_else(closest)

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use super::declared::{Assignment, FileError, Gpus, LayoutFile, Rule, check_rules};
 use super::parted::{self, Entry};
 use crate::catalog::nearest;
 use crate::geometry::{Misfit, split_of};
+use crate::yaml;
 
 const MIG_OPERATOR_VERSION: &str = "operators.riskfuel.com/v1alpha1";
 
@@ -19,21 +21,19 @@ pub struct Imported {
     pub left_out: Vec<String>,
 }
 
-/// Enough of a file to tell its format.
+/// Enough of a YAML document to tell what it is.
 #[derive(Deserialize)]
-struct Heading {
+struct Document {
     kind: Option<String>,
     #[serde(rename = "apiVersion")]
     api_version: Option<String>,
     #[serde(rename = "mig-configs")]
     mig_configs: Option<IgnoredAny>,
+    data: Option<BTreeMap<String, Value>>,
     #[serde(default)]
-    data: BTreeMap<String, String>,
-}
-
-#[derive(Deserialize)]
-struct MigOperator {
-    spec: OperatorSpec,
+    spec: Value,
+    /// Of a list, as `kubectl get -o yaml` prints one.
+    items: Option<Vec<Document>>,
 }
 
 #[derive(Deserialize)]
@@ -42,12 +42,12 @@ struct OperatorSpec {
 }
 
 /// Its other keys say how that operator logs in to the node.
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 struct OperatorNode {
     devices: Vec<OperatorGpu>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct OperatorGpu {
     gpu: u32,
@@ -55,7 +55,7 @@ struct OperatorGpu {
     gpu_instances: Option<Vec<GpuInstance>>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct GpuInstance {
     profile: String,
@@ -64,28 +64,63 @@ struct GpuInstance {
 
 /// `only` chooses one of a mig-parted file's configs, or one of a MigOperator's nodes.
 pub fn import(yaml: &str, only: Option<&str>) -> Result<Imported, FileError> {
-    let convert = || {
-        let heading: Heading = read(yaml)?;
-        match (heading.kind.as_deref(), heading.data.get(parted::FILE_NAME)) {
-            (Some("MigOperator"), _)
-                if heading.api_version.as_deref() == Some(MIG_OPERATOR_VERSION) =>
-            {
-                from_operator(chosen(read::<MigOperator>(yaml)?.spec.nodes, only)?)
-            }
-            (Some("ConfigMap"), Some(config)) => from_parted(config, only),
-            (None, _) if heading.mig_configs.is_some() => from_parted(yaml, only),
-            _ => Err(format!(
-                "it is not a mig-parted config (with 'mig-configs'), a ConfigMap that holds one as \
-                 {}, or a MigOperator of {MIG_OPERATOR_VERSION}",
-                parted::FILE_NAME
-            )),
-        }
-    };
-    convert().map_err(FileError)
+    convert(yaml, only).map_err(FileError)
 }
 
-fn read<T: DeserializeOwned>(yaml: &str) -> Result<T, String> {
-    serde_saphyr::from_str(yaml).map_err(|error| error.to_string())
+fn convert(yaml: &str, only: Option<&str>) -> Result<Imported, String> {
+    let (mut configs, mut nodes) = (BTreeMap::new(), BTreeMap::new());
+    let (mut documents, mut is_known) = (yaml::read_all::<Document>(yaml)?, false);
+    while let Some(Document { kind, api_version, mig_configs, data, spec, items }) = documents.pop()
+    {
+        documents.extend(items.into_iter().flatten());
+        let is_parted = |text: &&str| {
+            yaml::read::<Document>(text)
+                .map_or(text.contains("mig-configs"), |it| it.mig_configs.is_some())
+        };
+        let parted_files: Vec<_> = match kind.as_deref() {
+            None if mig_configs.is_some() => vec![yaml],
+            Some("ConfigMap") => data
+                .iter()
+                .flatten()
+                .filter_map(|(_, text)| text.as_str())
+                .filter(is_parted)
+                .collect(),
+            Some("MigOperator") if api_version.as_deref() == Some(MIG_OPERATOR_VERSION) => {
+                let spec = OperatorSpec::deserialize(spec)
+                    .map_err(|error| format!("its MigOperator's spec is wrong: {error}"))?;
+                is_known = true;
+                merge(&mut nodes, spec.nodes)?;
+                continue;
+            }
+            _ => continue,
+        };
+        for file in parted_files {
+            is_known = true;
+            merge(&mut configs, parted::Config::parse(file)?.mig_configs)?;
+        }
+    }
+    match (configs.is_empty(), nodes.is_empty()) {
+        _ if !is_known => Err(format!(
+            "it is not a mig-parted config (with 'mig-configs'), and has neither a ConfigMap that \
+             holds one nor a MigOperator of {MIG_OPERATOR_VERSION}"
+        )),
+        (true, _) => from_operator(chosen(nodes, only)?),
+        (false, true) => from_parted(chosen(configs, only)?),
+        (false, false) => Err("it has both a mig-parted config and a MigOperator; keep one".into()),
+    }
+}
+
+fn merge<T: PartialEq>(
+    all: &mut BTreeMap<String, T>,
+    more: BTreeMap<String, T>,
+) -> Result<(), String> {
+    for (name, new) in more {
+        if all.get(&name).is_some_and(|old| *old != new) {
+            return Err(format!("two of its documents give '{name}' different layouts; keep one"));
+        }
+        all.insert(name, new);
+    }
+    Ok(())
 }
 
 fn chosen<T>(
@@ -104,8 +139,7 @@ fn chosen<T>(
     }
 }
 
-fn from_parted(yaml: &str, only: Option<&str>) -> Result<Imported, String> {
-    let configs = chosen(parted::Config::parse(yaml)?.mig_configs, only)?;
+fn from_parted(configs: BTreeMap<String, Vec<Entry>>) -> Result<Imported, String> {
     let mut imported = Imported::default();
     for (name, entries) in configs {
         let blame = |cause: String| format!("config '{name}': {cause}");

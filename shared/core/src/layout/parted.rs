@@ -50,7 +50,7 @@ impl Default for Config {
 
 impl Config {
     pub fn parse(yaml: &str) -> Result<Self, String> {
-        let config: Self = serde_saphyr::from_str(yaml).map_err(|error| error.to_string())?;
+        let config: Self = crate::yaml::read(yaml)?;
         if config.version != VERSION {
             return Err(format!(
                 "its version is '{}', and only {VERSION} is known",

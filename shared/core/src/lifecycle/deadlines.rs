@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use super::Rules;
-use crate::ledger::{Ledger, place_of};
-use crate::reservation::{Ending, Outcome, Reservation, State};
+use super::retry::Retry;
+use super::sightings::Verdict;
+use crate::ledger::Ledger;
+use crate::reservation::{Ending, Outcome, Reservation, Starting, State};
 use crate::time::{MINUTE, SECOND, Timestamp, spoken};
 
 /// Minutes before the end, latest last.
@@ -13,15 +15,14 @@ const WARNINGS: [u32; 3] = [30, 15, 5];
 impl Ledger {
     pub fn tick(&mut self, rules: &Rules, now: Timestamp) {
         let overdue = |unit: Vec<&Reservation>| {
-            let is_due =
-                |member: &&&Reservation| deadline(member, &unit, rules).is_some_and(|at| at <= now);
-            unit.iter()
-                .find(is_due)
-                .map(|member| (member.id().clone(), overdue_ending(member, &unit, rules, now)))
+            let is_due = |member: &&&Reservation| {
+                self.deadline(member, &unit, rules).is_some_and(|at| at <= now)
+            };
+            let member = unit.iter().find(is_due)?;
+            Some((member.id().clone(), overdue_verdict(member, &unit, rules, now)))
         };
-        let endings: Vec<_> = self.units().into_iter().filter_map(overdue).collect();
-        for (id, ending) in endings {
-            self.end(&id, ending);
+        for (id, verdict) in Vec::from_iter(self.units().into_iter().filter_map(overdue)) {
+            self.carry_out(&id, verdict, rules, now);
         }
         for reservation in self.reservations.values_mut() {
             reservation.notices.retain(|notice| notice.until > now);
@@ -38,7 +39,7 @@ impl Ledger {
         let mut looks = Vec::from_iter(self.agenda.review_at);
         for unit in self.units() {
             for member in &unit {
-                looks.extend(deadline(member, &unit, rules));
+                looks.extend(self.deadline(member, &unit, rules));
                 looks.extend(member.notices.iter().map(|notice| notice.until));
                 looks.extend(member.chore().map(|_| now + SECOND * 5));
                 match &member.state {
@@ -71,6 +72,28 @@ impl Ledger {
         });
         matches!(reservation.state, State::Ended(_)) && !awaits_peers
     }
+
+    fn deadline(
+        &self,
+        member: &Reservation,
+        unit: &[&Reservation],
+        rules: &Rules,
+    ) -> Option<Timestamp> {
+        match &member.state {
+            State::Queued(_) if is_complete(unit) => {
+                Some(member.startless_since()? + rules.queued.saturating_sub(member.startless_for))
+            }
+            // The part that it lacks may be one of those.
+            State::Queued(_) if !self.set_aside.reservations.is_empty() => None,
+            State::Queued(_) => Some(member.request.recorded + rules.incomplete_group),
+            State::Preparing(starting) => {
+                let limit = starting.since + rules.preparing;
+                Some(gives_way_at(starting, member.duration).map_or(limit, |at| at.min(limit)))
+            }
+            State::Active(running) => Some(running.expires),
+            State::Releasing { .. } | State::Ended(_) => None,
+        }
+    }
 }
 
 pub(super) fn is_complete(unit: &[&Reservation]) -> bool {
@@ -86,27 +109,24 @@ fn poll_interval(waited: Duration) -> Duration {
     }
 }
 
-fn deadline(member: &Reservation, unit: &[&Reservation], rules: &Rules) -> Option<Timestamp> {
-    match &member.state {
-        State::Queued(_) if is_complete(unit) => Some(place_of(unit).recorded + rules.queued),
-        State::Queued(_) => Some(place_of(unit).recorded + rules.incomplete_group),
-        State::Preparing(starting) => Some(starting.since + rules.preparing),
-        State::Active(running) => Some(running.expires),
-        State::Releasing { .. } | State::Ended(_) => None,
-    }
+/// A backfill that would be left with under half of its length queues again instead.
+fn gives_way_at(starting: &Starting, duration: Duration) -> Option<Timestamp> {
+    starting.ends_by.map(|end| end - duration / 2)
 }
 
-fn overdue_ending(
+fn overdue_verdict(
     member: &Reservation,
     unit: &[&Reservation],
     rules: &Rules,
     now: Timestamp,
-) -> Ending {
-    match &member.state {
-        State::Queued(_) if is_complete(unit) => {
+) -> Verdict {
+    Verdict::End(match &member.state {
+        State::Queued(waiting) if is_complete(unit) => {
             let waited = spoken(rules.queued);
+            let last =
+                waiting.outlook.as_ref().map(|it| format!(" {}", it.reason)).unwrap_or_default();
             let reason = format!(
-                "It waited {waited} in the queue, which is the limit. Reserve again, or ask for less."
+                "It waited {waited} in the queue with no start time, which is the limit.{last} Reserve again, or ask for less."
             );
             Ending::new(Outcome::Cancelled, reason, now)
         }
@@ -118,15 +138,22 @@ fn overdue_ending(
             );
             Ending::failed(reason, now)
         }
+        State::Preparing(starting) if now < starting.since + rules.preparing => {
+            let why = "It was slow to start, and gave way to an earlier request.";
+            return Verdict::Requeue(why.into(), Retry::AtOnce);
+        }
         State::Preparing(starting) => {
             let (waited, step) = (spoken(rules.preparing), &starting.progress);
-            Ending::failed(
-                format!(
-                    "The box was not ready after {waited}. Its last step: {step} Reserve again, or tell the operator."
-                ),
-                now,
-            )
+            let why = format!("The box was not ready after {waited}. Its last step: {step}");
+            // The user's image or disk may be the cause. A disk gets the benefit of one doubt.
+            match (&member.request.options.image, &member.disk) {
+                (None, None) => return Verdict::Requeue(why, Retry::WithoutNode),
+                (None, Some(_)) if member.attempt == 1 => {
+                    return Verdict::Requeue(why, Retry::Elsewhere);
+                }
+                _ => Ending::failed(format!("{why} Reserve again, or tell the operator."), now),
+            }
         }
         _ => Ending::new(Outcome::Expired, "Its time ran out.", now),
-    }
+    })
 }

@@ -7,14 +7,16 @@ use serde::{Deserialize, Serialize};
 use super::schedule::Scene;
 use crate::catalog::Catalog;
 use crate::id::ReservationId;
-use crate::ledger::{Ledger, place_of};
-use crate::plan::latest_end;
-use crate::reservation::{Ending, Reservation, State, Topic};
-use crate::time::{MINUTE, Timestamp, spoken};
+use crate::ledger::Ledger;
+use crate::plan::Ask;
+use crate::reservation::{Ending, Outcome, Request, Reservation, State, Topic};
+use crate::time::Timestamp;
 
 pub const MAX_COLLABORATORS: usize = 20;
 /// Far more edits than can be made while one message waits for its redelivery.
 const EDITS_REMEMBERED: usize = 64;
+/// Requests that are sent within this time of each other may be recorded in either order.
+const USUAL_DELIVERY: Duration = Duration::from_secs(2);
 const INHERITED: &str = "This box was started by the previous backend, so its users and Jupyter \
     cannot be changed from outside. Do it inside the box, or reserve a new one.";
 
@@ -31,6 +33,11 @@ pub struct Edit {
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     Cancel,
+    /// By someone who may act for the owner.
+    CancelBy {
+        operator: String,
+        reason: Option<String>,
+    },
     /// `limit` bounds the reservation's whole length.
     Extend {
         by: Duration,
@@ -40,6 +47,23 @@ pub enum Change {
     Jupyter(bool),
     /// Only tells the user something.
     Notify(Topic, String),
+}
+
+impl Change {
+    /// How it ends its reservation, if it is a cancel.
+    pub fn ending(&self, now: Timestamp) -> Option<Ending> {
+        match self {
+            Self::Cancel => Some(Ending::cancelled(now)),
+            Self::CancelBy { operator, reason } => {
+                let text = match reason {
+                    Some(reason) => format!("Cancelled by {operator}: {reason}"),
+                    None => format!("Cancelled by {operator}, who gave no reason."),
+                };
+                Some(Ending::new(Outcome::Cancelled, text, now))
+            }
+            Self::Extend { .. } | Self::AddUser(_) | Self::Jupyter(_) | Self::Notify(..) => None,
+        }
+    }
 }
 
 /// The edit cannot be judged without the fleet. Nothing was changed.
@@ -70,11 +94,12 @@ impl Ledger {
                 newcomer.request.recorded,
             );
         }
-        // One that was cancelled before it came enters live, so that its ending reaches its group.
-        if let State::Ended(cancelled) = &newcomer.state {
-            ending = Some(cancelled.clone());
+        // One that was cancelled or refused enters live, so that its ending reaches its group.
+        if let State::Ended(its_own) = &newcomer.state {
+            ending = Some(its_own.clone());
             newcomer.state = State::Queued(Default::default());
         }
+        self.place_behind_promises(&mut newcomer.request, now);
         self.reservations.insert(id.clone(), newcomer);
         if let Some(ending) = ending {
             self.end(&id, Ending { at: now, ..ending });
@@ -99,8 +124,8 @@ impl Ledger {
         let answer = match change {
             Change::AddUser(_) if is_inherited => (Topic::AddUser, Some(INHERITED.into())),
             Change::Jupyter(_) if is_inherited => (Topic::Other, Some(INHERITED.into())),
-            Change::Cancel => {
-                self.end(id, Ending::cancelled(now));
+            Change::Cancel | Change::CancelBy { .. } => {
+                self.end(id, change.ending(now).expect("it is a cancel"));
                 return Ok(());
             }
             Change::Extend { by, limit } => {
@@ -146,60 +171,19 @@ impl Ledger {
         Ok(())
     }
 
-    fn extend(
-        &mut self,
-        id: &ReservationId,
-        by: Duration,
-        limit: Duration,
-        scene: Option<&Scene<'_>>,
-    ) -> Result<Result<(), String>, NeedsFleet> {
-        let target = &self.reservations[id];
-        let State::Active(running) = &target.state else {
-            return Ok(Err("It has not started yet, and its time runs only from then; extend it once it is active.".into()));
+    /// A request that was delivered late goes behind those who were promised a start meanwhile.
+    fn place_behind_promises(&self, request: &mut Request, now: Timestamp) {
+        if now < request.arrived + USUAL_DELIVERY {
+            return;
+        }
+        let is_promised = |waiter: &&Reservation| {
+            matches!(&waiter.state, State::Queued(waiting) if waiting.promise.is_some())
+                && now >= waiter.request.recorded + USUAL_DELIVERY
         };
-        let expires = running.expires;
-        let within_limit = limit.saturating_sub(target.duration);
-        if by > within_limit {
-            let why =
-                format!("An extension cannot take a reservation past {} in all", spoken(limit));
-            return Ok(Err(shortfall(&why, within_limit)));
+        let promised = self.reservations.values().filter(is_promised);
+        if let Some(last) = promised.map(|waiter| waiter.request.arrived).max() {
+            request.arrived = request.arrived.max(last + Duration::from_millis(1));
         }
-        let unclaimed = self.room_to_extend(id, expires, by, scene)?;
-        if by > unclaimed {
-            let why = "This reservation started ahead of an earlier request, which needs its devices next";
-            return Ok(Err(shortfall(why, unclaimed)));
-        }
-        self.change_unit(id, |member| {
-            if let State::Active(running) = &mut member.state {
-                running.expires = expires + by;
-                member.duration += by;
-                member.wanted.expires = Some(running.expires);
-                member.wanted.revision += 1;
-            }
-        });
-        self.request_review();
-        Ok(Ok(()))
-    }
-
-    /// How much of `by` delays none of the requests that this one passed: those that came before
-    /// it and still wait.
-    fn room_to_extend(
-        &self,
-        id: &ReservationId,
-        expires: Timestamp,
-        by: Duration,
-        scene: Option<&Scene<'_>>,
-    ) -> Result<Duration, NeedsFleet> {
-        let unit = self.unit_of(id);
-        let members: Vec<_> = unit.iter().map(|member| &self.reservations[member]).collect();
-        let place = place_of(&members);
-        let passed = self.queue().iter().take_while(|waiter| place_of(waiter) < place).count();
-        if passed == 0 {
-            return Ok(by);
-        }
-        let scene = scene.ok_or(NeedsFleet)?;
-        let until = expires + scene.allowances.grace;
-        Ok(self.as_pool(scene, |pool| latest_end(pool, &unit, until + by, passed)).since(until))
     }
 }
 
@@ -211,25 +195,11 @@ fn objection(peer: &Reservation, newcomer: &Reservation) -> Option<&'static str>
         Some(
             "Its multinode group has a part with this node_index already; number the parts from 0, once each.",
         )
-    } else if theirs.ask != ours.ask {
+    } else if (Ask { exact: ours.ask.exact, ..theirs.ask.clone() }) != ours.ask {
         Some(
             "The parts of a multinode group must ask for the same type, count, length and labels; reserve again.",
         )
     } else {
         None
-    }
-}
-
-fn shortfall(why: &str, room: Duration) -> String {
-    // Rounded down, so that asking for exactly the figure shown succeeds.
-    let hours = (room.as_secs_f64() / 36.0).floor() / 100.0;
-    if room < MINUTE {
-        format!("{why}. It cannot be extended; make a new reservation for the time after it.")
-    } else {
-        let minutes = Duration::from_secs(room.as_secs() / 60 * 60);
-        format!(
-            "{why}. It can have at most {hours} more hours ({}); ask for that or less.",
-            spoken(minutes)
-        )
     }
 }

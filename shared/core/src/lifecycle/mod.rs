@@ -6,6 +6,9 @@
 
 pub mod deadlines;
 pub mod edits;
+mod extension;
+pub mod outlook;
+mod retry;
 pub mod schedule;
 pub mod sightings;
 
@@ -55,11 +58,6 @@ impl Reservation {
         }
     }
 
-    /// Whether it waits for its pod to come up or to go.
-    pub fn is_in_flight(&self) -> bool {
-        matches!(self.state, State::Preparing(_) | State::Releasing { .. })
-    }
-
     /// Whether it has a place in the queue.
     pub fn is_waiting(&self) -> bool {
         matches!(self.state, State::Queued(_) | State::Releasing { ending: None, .. })
@@ -69,7 +67,8 @@ impl Reservation {
     pub fn claimed_until(&self, allowances: Allowances, now: Timestamp) -> Option<Timestamp> {
         let end = match &self.state {
             State::Preparing(starting) => {
-                now.max(starting.since + allowances.startup) + self.duration
+                let unhurried = now.max(starting.since + allowances.startup) + self.duration;
+                starting.ends_by.unwrap_or(unhurried)
             }
             State::Active(running) => running.expires,
             State::Releasing { since, .. } => *since,
@@ -126,6 +125,18 @@ impl Ledger {
             member.release(Some(its_ending.clone()), ending.at);
         });
         self.request_review();
+    }
+
+    /// Puts a warning in the row of an active box. Repeating it keeps it there.
+    pub fn warn(&mut self, id: &ReservationId, text: &str, now: Timestamp) {
+        let is_shown =
+            |notice: &Notice| notice.text == text && notice.until > now + WARNING_LIFE / 2;
+        if let Some(target) = self.reservations.get_mut(id)
+            && matches!(target.state, State::Active(_))
+            && !target.notices.iter().any(is_shown)
+        {
+            target.notify(Topic::Other, text.into(), now);
+        }
     }
 
     /// Has every active box's row name this gateway, also if the box started under another.

@@ -1,25 +1,17 @@
 //! Puts the ledger before the planner, and writes its decisions back.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
-use super::Chore;
 use super::deadlines::is_complete;
-use crate::catalog::{Catalog, DeviceKind, Machine};
+use crate::catalog::{Catalog, Machine};
 use crate::fleet::Fleet;
 use crate::id::ReservationId;
 use crate::ledger::{Ledger, ids_of, place_of};
 use crate::plan::{
     Allowances, Claim, Decision, Offer, Placement, Pool, Promise, WaitReason, Waiter, offers, plan,
 };
-use crate::reservation::{Ending, Outlook, Reservation, Starting, State};
+use crate::reservation::{DiskWish, Ending, Reservation, Starting, State};
 use crate::time::{SECOND, Timestamp};
-
-/// The minutes that a waiter is told are right to one part in this many.
-const WAIT_PRECISION: u32 = 50;
-/// How many waiters one plan gives a new place or time, and how many while a box is to be made.
-/// The next plan goes on from there, so a long queue moving up holds up no start.
-const MAX_RETOLD: usize = 2000;
-const MAX_RETOLD_BEFORE_A_START: usize = 100;
 
 /// All that planning needs besides the ledger.
 #[derive(Clone, Copy)]
@@ -36,7 +28,7 @@ pub struct Deferred {
     pub members: Vec<ReservationId>,
     pub start: Option<Timestamp>,
     pub reason: WaitReason,
-    promise: Option<Promise>,
+    pub(super) promise: Option<Promise>,
 }
 
 impl Ledger {
@@ -54,7 +46,7 @@ impl Ledger {
             .filter_map(|holder| {
                 let (placement, until) =
                     holder.state.placement().zip(holder.claimed_until(allowances, now))?;
-                Some(Claim { id: holder.id(), placement, until })
+                Some(Claim { id: holder.id(), placement, until, has_disk: holder.disk.is_some() })
             })
             .collect();
         let queue: Vec<_> = self.queue().iter().map(|unit| waiter(unit, now)).collect();
@@ -90,21 +82,31 @@ impl Ledger {
     /// are returned, to be passed to [`Self::inform`].
     pub fn schedule(&mut self, scene: &Scene<'_>) -> Vec<Deferred> {
         let now = scene.now;
+        self.note_suspended_promises(scene);
+        self.restore_lost_time(Some(scene), now);
         let units: Vec<_> = self.queue().iter().map(|unit| ids_of(unit)).collect();
         let plan = self.as_pool(scene, plan);
-        let mut deferred = Vec::new();
-        self.agenda.review_at = plan.review_at;
+        let next_retry = self.next_retry(now).filter(|_| !units.is_empty());
+        self.agenda.review_at = plan.review_at.into_iter().chain(next_retry).min();
+        let (mut deferred, mut promised_nodes) = (Vec::new(), BTreeSet::new());
         for (members, decision) in units.into_iter().zip(plan.decisions) {
             match decision {
                 Decision::Start(placements) => {
+                    let is_backfill = placements.iter().any(|it| promised_nodes.contains(&it.node));
                     for (id, placement) in members.into_iter().zip(placements) {
-                        self.reservations
-                            .entry(id)
-                            .and_modify(|member| member.claim(placement, now));
+                        self.reservations.entry(id).and_modify(|member| {
+                            let end = now + scene.allowances.startup + member.duration;
+                            member.claim(placement, is_backfill.then_some(end), now)
+                        });
                     }
                 }
                 Decision::Wait { start, reason, promise } => {
+                    promised_nodes.extend(promise.iter().flat_map(|it| it.nodes.iter().cloned()));
                     deferred.push(Deferred { members, start, reason, promise })
+                }
+                Decision::Impossible(_) if self.reservations[&members[0]].may_fit_again(scene) => {
+                    let reason = WaitReason::NoMachine;
+                    deferred.push(Deferred { members, start: None, reason, promise: None })
                 }
                 Decision::Impossible(why) => self.end(&members[0], Ending::failed(why, now)),
             }
@@ -114,78 +116,25 @@ impl Ledger {
         }
         deferred
     }
-
-    /// Tells each waiter its place, its start and why it waits. `free_now` has the SKUs that a
-    /// newcomer could start on, the most useful first.
-    pub fn inform(
-        &mut self,
-        deferred: Vec<Deferred>,
-        free_now: &[String],
-        catalog: &Catalog,
-        now: Timestamp,
-    ) {
-        let has_gpu = |sku: &str| catalog.sku(sku).is_some_and(|sku| sku.kind != DeviceKind::Slot);
-        let is_starting = |holder: &Reservation| holder.chore() == Some(Chore::Provision);
-        let most_retold = match self.reservations.values().any(is_starting) {
-            true => MAX_RETOLD_BEFORE_A_START,
-            false => MAX_RETOLD,
-        };
-        let mut retold = 0;
-        let mut lengths: BTreeMap<String, u32> = BTreeMap::new();
-        for Deferred { members, start, reason, promise } in deferred {
-            let sku = self.reservations[&members[0]].request.ask.sku.clone();
-            let hold = self.reservations[&members[0]].hold();
-            let start = start.filter(|_| hold.is_none_or(|hold| hold.until.is_some()));
-            let why = hold.map_or_else(|| reason.to_string(), |hold| hold.why.clone());
-            let mut reason = format!("Waiting: {why}.");
-            if let Some(supply) = &self.agenda.supply {
-                reason = format!("{reason} {supply}");
-            }
-            if hold.is_none()
-                && let Some(other) =
-                    free_now.iter().find(|other| **other != sku && has_gpu(other) == has_gpu(&sku))
-            {
-                reason = format!("{reason} {other} is free now.");
-            }
-            let position = lengths.entry(sku).or_default();
-            *position += 1;
-            let outlook = Outlook {
-                position: *position,
-                start: start.map(|start| Timestamp::from_secs((start.secs() + 30) / 60 * 60)),
-                wait_minutes: start.map(|start| {
-                    start.since(now).as_secs().div_ceil(60).try_into().unwrap_or(u32::MAX)
-                }),
-                reason,
-            };
-            for id in members {
-                let Some(Reservation { state: State::Queued(waiting), .. }) =
-                    self.reservations.get_mut(&id)
-                else {
-                    continue;
-                };
-                if let Some(told) = &waiting.outlook {
-                    if waiting.promise == promise && is_still_true(told, &outlook) {
-                        continue;
-                    }
-                    retold += 1;
-                    if retold > most_retold {
-                        continue;
-                    }
-                }
-                (waiting.outlook, waiting.promise) = (Some(outlook.clone()), promise.clone());
-            }
-        }
-        if retold > most_retold {
-            self.request_review();
-        }
-    }
 }
 
 impl Reservation {
-    fn claim(&mut self, placement: Placement, now: Timestamp) {
+    /// A request that was once told to wait is not failed because the node that it fits has gone.
+    /// That node may be on its way back.
+    fn may_fit_again(&self, scene: &Scene<'_>) -> bool {
+        let ask = &self.request.ask;
+        let was_planned =
+            !matches!(&self.state, State::Queued(waiting) if waiting.outlook.is_none());
+        let sku = scene.catalog.skus_of(&scene.machine.name).find(|sku| sku.name == ask.sku);
+        (was_planned || self.attempt > 0) && sku.is_some_and(|it| ask.count <= it.capacity_per_node)
+    }
+
+    fn claim(&mut self, placement: Placement, ends_by: Option<Timestamp>, now: Timestamp) {
+        self.count_startless_time(now);
         self.attempt += 1;
         self.pod_uid = None;
         self.inherited_pod = None;
+        self.setback = None;
         self.applied = Default::default();
         let progress = "Devices claimed; creating the box.".into();
         self.state = State::Preparing(Starting {
@@ -194,27 +143,24 @@ impl Reservation {
             ports: None,
             progress,
             troubled_since: None,
+            ends_by,
         });
     }
-}
-
-/// Counting every wait down by the minute would rewrite the whole queue at each sweep.
-fn is_still_true(told: &Outlook, now: &Outlook) -> bool {
-    let is_close = |(told, left): (u32, u32)| told.abs_diff(left) <= left / WAIT_PRECISION;
-    (told.position, told.start, &told.reason) == (now.position, now.start, &now.reason)
-        && told.wait_minutes.zip(now.wait_minutes).is_none_or(is_close)
 }
 
 fn waiter<'a>(unit: &[&'a Reservation], now: Timestamp) -> Waiter<'a> {
     let first = unit[0];
     let (promise, not_before) = match &first.state {
-        State::Queued(waiting) => (waiting.promise.as_ref(), first.held_until(now)),
+        State::Queued(waiting) => {
+            (waiting.promise.as_ref(), first.held_until(now).max(first.paused_until(now)))
+        }
         // Its last pod still has the name that its next one needs.
-        _ => (None, now + SECOND),
+        _ => (None, first.paused_until(now).max(now + SECOND)),
     };
     Waiter {
         ask: &first.request.ask,
         arrived: place_of(unit).arrived,
+        has_disk: first.request.options.disk != DiskWish::None,
         promise,
         not_before,
         shunned: &first.shunned,

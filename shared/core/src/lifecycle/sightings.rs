@@ -5,13 +5,11 @@
 use std::collections::BTreeMap;
 
 use super::Rules;
+use super::retry::Retry;
 use crate::id::ReservationId;
 use crate::ledger::{Ledger, Retiring};
-use crate::reservation::{Ending, Oom, Ports, Reservation, Running, Setup, State, Topic};
+use crate::reservation::{Ending, Oom, Ports, Reservation, Running, Setup, Starting, State, Topic};
 use crate::time::{Timestamp, spoken};
-
-/// After this many claims that came to nothing, the fault is taken to be the request's own.
-const MAX_ATTEMPTS: u32 = 10;
 
 /// From a consistent read, made after the ledger was read.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,21 +28,35 @@ pub enum PodSight {
     Unschedulable(String),
     /// On its way up, or restarting.
     Starting(String),
-    /// Its container cannot start, and the kubelet keeps trying.
+    /// It cannot start, and Kubernetes keeps trying.
     Failing {
         why: String,
         logs: Option<String>,
+        culprit: Culprit,
     },
     Ready {
         ip: Option<String>,
     },
-    /// Taken from its node: evicted, deleted, or turned away by the kubelet.
+    /// Taken from its node: evicted, deleted, or turned away for want of room.
     Displaced(String),
+    /// Turned away by a kubelet that cannot hand out its devices.
+    Rejected(String),
     /// It will never run again, wherever it is placed.
     Dead {
         why: String,
         logs: Option<String>,
     },
+}
+
+/// Whose fault it is that a box cannot start. Only the request's own fault fails it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Culprit {
+    Request,
+    Node,
+    /// Such as a quota, which no other node would escape.
+    Cluster,
+    /// The node, or a volume that only this request has.
+    Unclear,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +87,9 @@ pub enum Report {
     },
     /// It will be tried again.
     Delayed(String),
+    /// The cluster's rules refuse the box for now. If that lasts, it gives its devices back.
+    Denied(String),
+    /// The request itself is at fault.
     Unbuildable(String),
     Updated {
         jupyter_port: Option<u16>,
@@ -87,15 +102,23 @@ pub enum Report {
     },
 }
 
-enum Verdict {
+pub(super) enum Verdict {
     Stay,
-    Requeue(String),
+    /// With the reason, as a sentence.
+    Requeue(String, Retry),
     End(Ending),
 }
 
 impl Ledger {
     /// A report on an attempt that is over is dropped.
-    pub fn report(&mut self, id: &ReservationId, attempt: u32, report: Report, now: Timestamp) {
+    pub fn report(
+        &mut self,
+        id: &ReservationId,
+        attempt: u32,
+        report: Report,
+        rules: &Rules,
+        now: Timestamp,
+    ) {
         let Some(reservation) =
             self.reservations.get_mut(id).filter(|found| found.attempt == attempt)
         else {
@@ -105,12 +128,18 @@ impl Ledger {
             (State::Preparing(starting), Report::Provisioned { pod_uid, ports, setup })
                 if starting.ports.is_none() =>
             {
-                starting.ports = Some(ports);
+                (starting.ports, starting.troubled_since) = (Some(ports), None);
                 reservation.pod_uid = Some(pod_uid);
                 reservation.applied = setup;
             }
             (State::Preparing(starting), Report::Delayed(why)) if starting.ports.is_none() => {
                 starting.progress = why
+            }
+            (State::Preparing(starting), Report::Denied(why)) if starting.ports.is_none() => {
+                starting.progress.clone_from(&why);
+                if now >= *starting.troubled_since.get_or_insert(now) + rules.unschedulable {
+                    self.requeue(id, &why, Retry::Later, rules, now);
+                }
             }
             (State::Preparing(_), Report::Unbuildable(why)) => {
                 self.end(id, Ending::failed(why, now))
@@ -151,11 +180,8 @@ impl Ledger {
                 reservation.state.placement().and_then(|placement| self.nodes.get(&placement.node));
             let interrupted = record
                 .is_some_and(|record| matches!(record.retiring, Some(Retiring::Interrupted(_))));
-            match reservation.judge(sighting, interrupted, rules, now) {
-                Verdict::Stay => {}
-                Verdict::Requeue(why) => self.requeue(id, &why, rules, now),
-                Verdict::End(ending) => self.end(id, ending),
-            }
+            let verdict = reservation.judge(sighting, interrupted, rules, now);
+            self.carry_out(id, verdict, rules, now);
         }
         for (id, sighting) in sightings {
             match sighting.pod {
@@ -164,27 +190,21 @@ impl Ledger {
                 _ => {}
             }
         }
+        self.restore_lost_time(None, now);
     }
 
-    fn requeue(&mut self, id: &ReservationId, why: &str, rules: &Rules, now: Timestamp) {
-        let refused = &self.reservations[id];
-        let attempt = refused.attempt;
-        if attempt >= MAX_ATTEMPTS {
-            let reason = format!(
-                "Kubernetes turned its pod away {attempt} times, last with: {why}. Tell the operator."
-            );
-            return self.end(id, Ending::failed(reason, now));
+    pub(super) fn carry_out(
+        &mut self,
+        id: &ReservationId,
+        verdict: Verdict,
+        rules: &Rules,
+        now: Timestamp,
+    ) {
+        match verdict {
+            Verdict::Stay => {}
+            Verdict::Requeue(why, retry) => self.requeue(id, &why, retry, rules, now),
+            Verdict::End(ending) => self.end(id, ending),
         }
-        let shun = refused
-            .state
-            .placement()
-            .map(|placement| (placement.node.clone(), now + rules.unschedulable * attempt));
-        self.change_unit(id, |member| {
-            member.shunned.retain(|(_, until)| *until > now);
-            member.shunned.extend(shun.clone());
-            member.release(None, now);
-        });
-        self.request_review();
     }
 
     /// Gives up the claim of a reservation whose pod is gone. A group that is to queue again gives
@@ -228,7 +248,9 @@ impl Ledger {
                 pod_ip: ip.clone(),
                 claimed: starting.since,
                 launched: now,
-                expires: now + member.duration,
+                expires: (now + member.duration).min(starting.ends_by.unwrap_or(Timestamp::NEVER)),
+                lost_time: (now + member.duration)
+                    .since(starting.ends_by.unwrap_or(Timestamp::NEVER)),
                 warned: None,
                 trouble: None,
                 oom: None,
@@ -241,13 +263,21 @@ impl Ledger {
         if !is_ready(id) || !self.unit_of(id).iter().all(is_ready) {
             return;
         }
+        let mut proven = Vec::new();
         self.change_unit(id, |member| {
             if let Some(running) = running(member) {
+                proven.push(running.placement.node.clone());
                 member.wanted.expires = Some(running.expires);
                 member.wanted.revision += 1;
                 member.state = State::Active(running);
             }
         });
+        for node in proven {
+            // During a quarantine, one box may start where the next would not.
+            self.nodes
+                .entry(node)
+                .and_modify(|it| drop(it.quarantine.take_if(|it| it.until <= now)));
+        }
     }
 }
 
@@ -264,22 +294,37 @@ impl Reservation {
         };
         let machine_lost = sighting.machine.is_lost(rules, now);
         match &mut self.state {
+            State::Preparing(_) if machine_lost => {
+                Verdict::Requeue("Its machine was lost.".into(), Retry::Elsewhere)
+            }
+            // Until the box is made, only the reports of making it say how it fares.
+            State::Preparing(Starting { ports: None, .. })
+                if matches!(sighting.pod, PodSight::Gone | PodSight::Starting(_)) =>
+            {
+                Verdict::Stay
+            }
             State::Preparing(starting) => {
                 let troubled =
                     matches!(sighting.pod, PodSight::Unschedulable(_) | PodSight::Failing { .. });
                 starting.troubled_since = troubled.then(|| starting.troubled_since.unwrap_or(now));
                 let has_lasted =
                     |patience| starting.troubled_since.is_some_and(|since| now >= since + patience);
+                let requeue = |why: &str, retry| Verdict::Requeue(why.into(), retry);
                 match &sighting.pod {
-                    _ if machine_lost => return Verdict::Requeue("its machine was lost".into()),
-                    PodSight::Gone if starting.ports.is_none() => {}
-                    PodSight::Gone => return Verdict::Requeue("its pod was deleted".into()),
-                    PodSight::Displaced(why) => return Verdict::Requeue(why.clone()),
+                    PodSight::Gone => return requeue("Its pod was deleted.", Retry::Elsewhere),
+                    PodSight::Displaced(why) => return requeue(why, Retry::Elsewhere),
+                    PodSight::Rejected(why) => return requeue(why, Retry::WithoutNode),
                     PodSight::Unschedulable(why) if has_lasted(rules.unschedulable) => {
-                        return Verdict::Requeue(why.clone());
+                        let why = format!("The Kubernetes scheduler found no room ({why}).");
+                        return requeue(&why, Retry::Elsewhere);
                     }
-                    PodSight::Failing { why, logs } if has_lasted(rules.failing_start) => {
-                        return failed(why.clone(), logs);
+                    PodSight::Failing { why, logs, culprit } if has_lasted(rules.failing_start) => {
+                        return match culprit {
+                            Culprit::Request => failed(why.clone(), logs),
+                            Culprit::Node => requeue(why, Retry::WithoutNode),
+                            Culprit::Unclear => requeue(why, Retry::Elsewhere),
+                            Culprit::Cluster => requeue(why, Retry::Later),
+                        };
                     }
                     PodSight::Dead { why, logs } => return failed(why.clone(), logs),
                     PodSight::Unschedulable(why) => {
@@ -326,7 +371,12 @@ impl Reservation {
                     (PodSight::Gone, _) => {
                         Some("Its pod was deleted or evicted from outside gpuslice.".into())
                     }
-                    (PodSight::Displaced(why) | PodSight::Dead { why, .. }, _) => Some(why.clone()),
+                    (
+                        PodSight::Displaced(why)
+                        | PodSight::Rejected(why)
+                        | PodSight::Dead { why, .. },
+                        _,
+                    ) => Some(why.clone()),
                     _ => None,
                 };
                 if let Some(cause) = cause {

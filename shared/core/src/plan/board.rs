@@ -105,9 +105,7 @@ impl<'a> Board<'a> {
         if self.sites.len() > INDEX_ABOVE_NODES {
             let Setting { pool, kinds, .. } = &self.setting;
             let mut waiters = BTreeMap::<_, usize>::new();
-            for request in
-                queue.iter().filter_map(|waiter| Request::of(waiter.ask, pool, kinds).ok())
-            {
+            for request in queue.iter().filter_map(|waiter| Request::of(waiter, pool, kinds).ok()) {
                 *waiters.entry(request.shape).or_default() += 1;
             }
             waiters.retain(|_, waiters| *waiters > INDEX_ABOVE_WAITERS);
@@ -126,7 +124,7 @@ impl<'a> Board<'a> {
 
     /// Books a waiter behind all those booked so far. None if it can be given no start.
     pub fn book(&mut self, waiter: &Waiter<'a>) -> Option<Booking<'a>> {
-        let request = Request::of(waiter.ask, &self.setting.pool, &self.setting.kinds).ok()?;
+        let request = Request::of(waiter, &self.setting.pool, &self.setting.kinds).ok()?;
         let drains = match waiter.promise {
             Some(promise) => promise.drains.iter().filter(|d| self.goes_on(d)).cloned().collect(),
             None => self.drains(),

@@ -34,7 +34,7 @@ pub fn by_node<'a>(setting: &Setting<'a>) -> Vec<Held<'a>> {
         Some(Held {
             node: *nodes.get(&*placement.node)?,
             until: if claim.until > pool.now { claim.until } else { pool.now + MOMENT },
-            pod: Load::pod(&placement.requests),
+            pod: Load::pod(&placement.requests, claim.has_disk),
             lane: setting.kinds.lane(&placement.kind),
             count: narrow(placement.count),
             picks: match (actual, &placement.grant) {

@@ -95,8 +95,7 @@ impl Demand {
 fn burst(queue: &[Waiter<'_>], setting: &Setting<'_>) -> Lanes {
     let new =
         queue.iter().filter(|waiter| waiter.promise.is_none() && waiter.ask.labels.is_empty());
-    let requests =
-        new.filter_map(|waiter| Request::of(waiter.ask, &setting.pool, &setting.kinds).ok());
+    let requests = new.filter_map(|waiter| Request::of(waiter, &setting.pool, &setting.kinds).ok());
     let slices: Vec<_> = requests.filter(|r| r.shape.lane != WHOLE && r.nodes == 1).collect();
     let wanted: Vec<_> = slices.iter().map(|r| only(r.shape.lane, r.shape.count)).collect();
     if wanted.len() > 1 { total(&wanted) } else { Lanes::default() }

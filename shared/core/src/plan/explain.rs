@@ -35,20 +35,11 @@ impl<'e, 'a> Explainer<'e, 'a> {
         if booking.seats.iter().any(|s| s.track > 0 || sites[s.site].present().is_none()) {
             return WaitReason::Reslice;
         }
-        let (free, most_in_a_zone) = self.free.entry(shape).or_insert_with(|| {
-            let has_room = |site: &&Site<'_>| {
-                site.fits_now(
-                    &shape,
-                    &site.tracks[0].timeline.peak_until(self.pool.now),
-                    &board.setting,
-                )
-            };
-            let mut free: Vec<_> = sites.iter().filter(has_room).collect();
-            let most = most_in_one_zone(free.iter().map(|site| site.node));
-            free.truncate(FREE_SITES_KEPT);
-            (free, most)
-        });
+        if self.lacks_only_volumes(shape, nodes) {
+            return WaitReason::Volumes;
+        }
         let now = self.pool.now;
+        let (free, most_in_a_zone) = self.sites_with_room(shape);
         let shunned = |site: &&Site<'_>| {
             waiter.shunned.iter().any(|(node, until)| *node == site.node.name && *until > now)
         };
@@ -66,9 +57,29 @@ impl<'e, 'a> Explainer<'e, 'a> {
         }
     }
 
+    fn sites_with_room(&mut self, shape: Shape<'a>) -> &(Vec<&'e Site<'a>>, usize) {
+        let (board, now) = (self.board, self.pool.now);
+        self.free.entry(shape).or_insert_with(|| {
+            let has_room = |site: &&Site<'_>| {
+                site.fits_now(&shape, &site.tracks[0].timeline.peak_until(now), &board.setting)
+            };
+            let mut free: Vec<_> = board.sites.iter().filter(has_room).collect();
+            let most = most_in_one_zone(free.iter().map(|site| site.node));
+            free.truncate(FREE_SITES_KEPT);
+            (free, most)
+        })
+    }
+
+    /// Whether the request would fit now if it had no disk, and does not fit with one.
+    fn lacks_only_volumes(&mut self, shape: Shape<'a>, nodes: usize) -> bool {
+        shape.has_disk
+            && self.sites_with_room(shape).1 < nodes
+            && self.sites_with_room(Shape { has_disk: false, ..shape }).1 >= nodes
+    }
+
     pub fn why_unbooked(&mut self, waiter: &Waiter<'a>) -> Decision {
         let ask = waiter.ask;
-        let request = match Request::of(ask, self.pool, &self.board.setting.kinds) {
+        let request = match Request::of(waiter, self.pool, &self.board.setting.kinds) {
             Ok(request) => request,
             Err(why) => return Decision::Impossible(why),
         };
@@ -77,6 +88,9 @@ impl<'e, 'a> Explainer<'e, 'a> {
         match diagnosis.clone() {
             Ok(_) if waiter.not_before == Timestamp::NEVER => {
                 Decision::Wait { start: None, reason: WaitReason::Retry, promise: None }
+            }
+            Ok(_) if self.lacks_only_volumes(request.shape, request.nodes) => {
+                Decision::Wait { start: None, reason: WaitReason::Volumes, promise: None }
             }
             Ok(reason) => Decision::Wait { start: None, reason, promise: None },
             Err(most) => Decision::Impossible(format!(

@@ -32,7 +32,7 @@ pub(crate) use board::Board;
 pub(crate) use draft::fullest_cards;
 pub use extension::latest_end;
 pub use memory::Memory;
-pub use offers::offers;
+pub use offers::{DEFAULT_LENGTH, offers};
 pub use types::*;
 
 use self::explain::Explainer;

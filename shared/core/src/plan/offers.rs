@@ -16,7 +16,7 @@ use crate::time::Timestamp;
 
 /// The shortest reservation that the client allows, and the one that it suggests.
 const SHORTEST: Duration = Duration::from_mins(5);
-const DEFAULT_LENGTH: Duration = Duration::from_hours(8);
+pub const DEFAULT_LENGTH: Duration = Duration::from_hours(8);
 /// The counts in the client's menu.
 const USUAL_SIZES: [u32; 11] = [1, 2, 4, 8, 12, 16, 20, 24, 32, 40, 48];
 

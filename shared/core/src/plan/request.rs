@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::kinds::{Kinds, WHOLE, narrow};
-use super::{Allowances, Ask, MOMENT, Pool};
+use super::{Allowances, MOMENT, Pool, Waiter};
 use crate::catalog::{Machine, Policy, Sku};
 use crate::fleet::{Compute, Node};
 
@@ -13,8 +13,11 @@ use crate::fleet::{Compute, Node};
 pub struct Shape<'a> {
     pub lane: usize,
     pub count: u16,
-    policy: u8,
+    pub(super) policy: u8,
     pub labels: &'a BTreeMap<String, String>,
+    pub has_disk: bool,
+    /// No larger device may stand in.
+    pub exact: bool,
 }
 
 const POLICIES: [Policy; 3] = [Policy::Packed, Policy::Distributed, Policy::Spread];
@@ -29,7 +32,8 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     /// Fails, with the text for the user, if no node of the type could hold it under any layout.
-    pub fn of(ask: &'a Ask, pool: &Pool<'_>, kinds: &Kinds) -> Result<Self, String> {
+    pub fn of(waiter: &Waiter<'a>, pool: &Pool<'_>, kinds: &Kinds) -> Result<Self, String> {
+        let ask = waiter.ask;
         let sold = pool.catalog.sku(&ask.sku).filter(|sku| sku.machine.name == pool.machine.name);
         let Some(sku) = sold else {
             return Err(format!("{} is not offered here; `gpu-dev avail` lists what is", ask.sku));
@@ -43,6 +47,8 @@ impl<'a> Request<'a> {
             ));
         }
         let shape = Shape::new(sku, ask.count, ask.policy, &ask.labels, kinds);
+        let shape =
+            Shape { has_disk: waiter.has_disk, exact: ask.exact && shape.lane != WHOLE, ..shape };
         Ok(Self { shape, nodes: ask.nodes as usize, span: pool.allowances.span(ask.duration) })
     }
 }
@@ -67,7 +73,14 @@ impl<'a> Shape<'a> {
             Policy::Spread if count == 1 => Policy::Packed,
             policy => policy,
         };
-        Self { lane, count: narrow(count), policy: policy as u8, labels }
+        Self {
+            lane,
+            count: narrow(count),
+            policy: policy as u8,
+            labels,
+            has_disk: false,
+            exact: false,
+        }
     }
 
     /// `Packed` wherever no other policy could make a difference.
@@ -108,6 +121,8 @@ impl Share {
             cpu_millis: self.percent(self.node.cpu_millis, cpu),
             memory_mib: self.percent(self.node.memory_mib, memory),
             pods: 1,
+            // The rest holds images, and keeps the node above the kubelet's eviction threshold.
+            scratch_mib: self.percent(self.node.scratch_mib, 75),
             ..Compute::default()
         }
     }
@@ -116,8 +131,12 @@ impl Share {
         self.percent(self.node.cpu_millis, 150).min(self.node.cpu_millis)
     }
 
+    /// NVIDIA's daemons request no memory, so some is kept for them. The kubelet would otherwise
+    /// evict a box that is still below its limit.
     pub fn memory_limit_mib(&self) -> u64 {
-        self.percent(self.node.memory_mib, 100)
+        let for_daemons = (self.node.memory_mib / 20).clamp(1024, 16 * 1024);
+        let usable = self.node.memory_mib.saturating_sub(if self.slots { 0 } else { for_daemons });
+        self.percent(usable, 100).max(self.requests().memory_mib)
     }
 
     pub fn is_all_gpus(&self) -> bool {

@@ -46,6 +46,6 @@ impl<'a> Setting<'a> {
     }
 
     pub fn pod(&self, shape: &Shape<'_>, node: &Node) -> Load {
-        Load::pod(&shape.share(node, self.pool.machine, &self.kinds).requests())
+        Load::pod(&shape.share(node, self.pool.machine, &self.kinds).requests(), shape.has_disk)
     }
 }

@@ -288,7 +288,7 @@ impl<'a> Site<'a> {
         let ready = self.next_reslice() + setting.reslice_time();
         let fits = ready < Timestamp::NEVER
             && shape.count <= self.most_by_reslicing(shape.lane, setting)
-            && Load::default().admits(pod, &self.node.room);
+            && Load::default().admits(pod, self.node);
         let blind = shape.policy() != Policy::Packed;
         fits.then_some((ready, Rank { reslices: true, blind, on_demand: true, ..Rank::default() }))
     }
@@ -301,7 +301,8 @@ impl<'a> Site<'a> {
         kinds: &'s Kinds,
     ) -> impl Iterator<Item = (usize, usize)> + use<'s> {
         let servers = kinds.servers(shape.lane);
-        let servers = if self.node.on_demand.is_some() { servers } else { &servers[..1] };
+        let may_substitute = self.node.on_demand.is_some() && !shape.exact;
+        let servers = if may_substitute { servers } else { &servers[..1] };
         let count = shape.count;
         let stocked = match &track.supply {
             Supply::Counted(supply) => Some(supply),
@@ -318,9 +319,7 @@ impl<'a> Site<'a> {
         shape: &Shape<'_>,
         pod: &Load,
     ) -> impl Fn(&Load) -> bool {
-        move |peak| {
-            track.supply.room(lane, peak) >= shape.count && peak.admits(pod, &self.node.room)
-        }
+        move |peak| track.supply.room(lane, peak) >= shape.count && peak.admits(pod, self.node)
     }
 
     fn complete(&self, rank: Rank, lent: usize) -> Rank {

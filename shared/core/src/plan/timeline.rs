@@ -1,7 +1,7 @@
 //! What is held on one node, as a step function of time.
 
 use super::kinds::Lanes;
-use crate::fleet::Compute;
+use crate::fleet::{Compute, Node};
 use crate::time::Timestamp;
 
 /// Room for the first few bookings.
@@ -14,21 +14,23 @@ pub struct Load {
     pub cpu_millis: u32,
     pub memory_mib: u32,
     pub pods: u16,
+    pub volumes: u16,
     /// The cards on which a booking begins at this step, one bit each.
     pub begins: u16,
 }
 
 impl Load {
     /// One pod, before its devices.
-    pub fn pod(requests: &Compute) -> Self {
+    pub fn pod(requests: &Compute, has_disk: bool) -> Self {
         let narrow = |amount: u64| amount.try_into().unwrap_or(u32::MAX);
         let (cpu_millis, memory_mib) = (narrow(requests.cpu_millis), narrow(requests.memory_mib));
-        Self { cpu_millis, memory_mib, pods: 1, ..Self::default() }
+        Self { cpu_millis, memory_mib, pods: 1, volumes: has_disk.into(), ..Self::default() }
     }
 
-    /// Whether `room` holds `pod` beside this.
-    pub fn admits(&self, pod: &Self, room: &Compute) -> bool {
-        u64::from(self.cpu_millis) + u64::from(pod.cpu_millis) <= room.cpu_millis
+    /// Whether the node has room for `pod` beside this load.
+    pub fn admits(&self, pod: &Self, Node { room, max_volumes, .. }: &Node) -> bool {
+        (pod.volumes == 0 || max_volumes.is_none_or(|most| u32::from(self.volumes) < most))
+            && u64::from(self.cpu_millis) + u64::from(pod.cpu_millis) <= room.cpu_millis
             && u64::from(self.memory_mib) + u64::from(pod.memory_mib) <= room.memory_mib
             && u32::from(self.pods) + u32::from(pod.pods) <= room.pods
     }
@@ -38,6 +40,7 @@ impl Load {
         self.cpu_millis = self.cpu_millis.saturating_add(other.cpu_millis);
         self.memory_mib = self.memory_mib.saturating_add(other.memory_mib);
         self.pods = self.pods.saturating_add(other.pods);
+        self.volumes = self.volumes.saturating_add(other.volumes);
     }
 
     /// Makes this the most that is held at either of two times.
@@ -46,6 +49,7 @@ impl Load {
         self.cpu_millis = self.cpu_millis.max(later.cpu_millis);
         self.memory_mib = self.memory_mib.max(later.memory_mib);
         self.pods = self.pods.max(later.pods);
+        self.volumes = self.volumes.max(later.volumes);
         self.begins |= later.begins;
     }
 

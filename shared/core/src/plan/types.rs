@@ -45,6 +45,7 @@ pub struct Claim<'a> {
     pub placement: &'a Placement,
     /// When they should be free, grace included. They are held now even if that has passed.
     pub until: Timestamp,
+    pub has_disk: bool,
 }
 
 /// What a user asks for.
@@ -62,12 +63,17 @@ pub struct Ask {
     /// Overrides the SKU's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
+    /// It may not be given larger devices than it asks for, since its user has a limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exact: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Waiter<'a> {
     pub ask: &'a Ask,
     pub arrived: Timestamp,
+    /// It needs one of a node's volume attachments.
+    pub has_disk: bool,
     /// What the last plan set aside for it.
     pub promise: Option<&'a Promise>,
     /// It keeps its place, but cannot start before this.
@@ -164,6 +170,10 @@ pub enum WaitReason {
     TooFewMachines,
     #[error("the free devices are on a machine that is being emptied to be re-sliced")]
     Draining,
+    #[error(
+        "the free devices are on machines that can attach no more disks; --no-persist needs none"
+    )]
+    Volumes,
     #[error("it could not start just now, and will be tried again shortly")]
     Retry,
 }

@@ -13,6 +13,7 @@ use crate::time::{Timestamp, spoken};
 const MAX_ATTEMPTS: u32 = 3;
 /// A pod that the scheduler chose the node for just before the cordon is bound within this.
 const BINDING_TIME: Duration = Duration::from_secs(2);
+const NOT_READY: &str = "the node, whose kubelet mig-manager may have stopped, was not Ready again";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Change {
@@ -111,7 +112,7 @@ impl Change {
             (Phase::Releasing(_), _) => "returning to service".into(),
             (Phase::Stuck, failure) => format!(
                 "stuck: {}. It returns to service once mig-manager reports success: restart that \
-                 node's mig-manager, or apply a layout again",
+                 node's mig-manager, or reboot the instance if the node is not Ready",
                 failure.as_deref().unwrap_or_default()
             ),
             (_, Some(failure)) => format!("going back to its last good layout: {failure}"),
@@ -213,6 +214,7 @@ impl Change {
         if self.is_overdue(now) {
             let obstacle = match written {
                 None => "the layout could not be written to mig-manager's ConfigMap",
+                Some(_) if !sight.is_ready => NOT_READY,
                 Some(_) if !is_manager_free => "mig-manager did not finish an earlier run",
                 Some(_) => "the node did not stay Ready, cordoned and idle",
             };
@@ -278,6 +280,10 @@ impl Change {
         } else if self.is_overdue(now) && !is_done {
             let shortfall = match sight.run {
                 _ if !is_labelled => "the node did not keep its label",
+                _ if !sight.is_ready => NOT_READY,
+                Run::InFlight if sight.is_paused => {
+                    "mig-manager paused the device plugin, and did not finish"
+                }
                 Run::Succeeded => "the node did not advertise the layout's devices",
                 Run::InFlight => "mig-manager did not finish",
                 Run::Unreported | Run::Failed => "mig-manager did not answer",

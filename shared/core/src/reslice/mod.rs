@@ -35,6 +35,9 @@ pub struct Slicing {
     /// The planner may not choose its layout before this.
     resting_until: Option<Timestamp>,
     setback: Option<Setback>,
+    /// When its device plugin was last paused in order to restart it, until its devices are back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    restarted_at: Option<Timestamp>,
 }
 
 /// The last change failed.
@@ -101,6 +104,10 @@ pub enum Patch {
     },
     /// Lifts the cordon, unless it was somebody else's.
     Release,
+    /// Takes the device plugin off the node. With the `Resume` that follows, this restarts it.
+    Pause,
+    /// Brings back every paused daemon.
+    Resume,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -163,9 +170,29 @@ impl Slicing {
             Some(Some(ending)) => self.end(ending, situation),
             Some(None) => {}
             // An invocation that stalled can cordon a node whose change has ended.
-            None => step.patch = situation.sight.is_marked.then_some(Patch::Release),
+            None if situation.sight.is_marked => step.patch = Some(Patch::Release),
+            None => {}
+        }
+        if step.patch.is_none() {
+            self.resume(situation, &mut step);
         }
         step
+    }
+
+    /// mig-manager pauses NVIDIA's daemons for a run. After a run that timed out or failed, it may
+    /// leave them so for good.
+    fn resume(
+        &self,
+        &Situation { sight, waits, declared, now, .. }: &Situation<'_>,
+        step: &mut Step,
+    ) {
+        let is_ours = self.is_changing() || declared.is_some() || sight.is_on_demand;
+        if is_ours && sight.is_paused && matches!(sight.run, Run::Succeeded | Run::Failed) {
+            // After a pause of our own, the plugin's pod needs a moment to go.
+            let due = self.restarted_at.map_or(now, |paused| paused + waits.slow_pace());
+            step.patch = (now >= due).then_some(Patch::Resume);
+            step.look_again = step.look_again.into_iter().chain([due.max(now)]).min();
+        }
     }
 
     /// The declared layout, unless the node cannot have it or has failed to take it.
@@ -180,6 +207,9 @@ impl Slicing {
 
     /// Begins a change if the node lacks its declared layout. Devices come and go whenever the
     /// device plugin restarts, so their absence alone must last before it counts as drift.
+    ///
+    /// mig-manager judges by the cards, and does nothing where they have the layout already. So
+    /// missing devices get a restart of the plugin first, which also disturbs no running box.
     fn watch(
         &mut self,
         wanted: Option<(NodeLayout, Origin)>,
@@ -188,12 +218,20 @@ impl Slicing {
     ) {
         let Situation { sight, waits, now, .. } = *situation;
         let drifting_since = self.drifting_since.take().unwrap_or(now);
-        let Some((layout, origin)) = wanted else { return };
-        if sight.has(&layout) || !sight.is_ready {
+        let Some((layout, origin)) = wanted.filter(|(layout, _)| !sight.has(layout)) else {
+            self.restarted_at = None;
+            return;
+        };
+        if !sight.is_ready {
             return;
         }
         let is_plain = sight.run == Run::Failed || sight.layout().is_some_and(|its| its != layout);
-        if is_plain || (sight.run != Run::InFlight && now >= drifting_since + waits.reslice) {
+        let has_lasted = sight.run != Run::InFlight && now >= drifting_since + waits.reslice;
+        if !is_plain && has_lasted && sight.run == Run::Succeeded && self.restarted_at.is_none() {
+            (self.restarted_at, step.patch) = (Some(now), Some(Patch::Pause));
+            step.look_again = Some(now + waits.slow_pace());
+        } else if is_plain || has_lasted {
+            self.restarted_at = None;
             self.change = Some(Change::new(layout, origin, now));
         } else if sight.run != Run::InFlight {
             self.drifting_since = Some(drifting_since);

@@ -27,6 +27,8 @@ pub struct Sight {
     pub config: Option<String>,
     pub named: Option<NodeLayout>,
     pub run: Run,
+    /// A label keeps its device plugin, or another of NVIDIA's daemons, off the node.
+    pub is_paused: bool,
     /// The devices that it advertises, healthy or not, and why they cannot be trusted.
     pub devices: BTreeMap<DeviceKind, u32>,
     pub doubt: Option<String>,

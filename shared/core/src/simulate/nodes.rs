@@ -23,6 +23,7 @@ pub fn idle_node(machine: &Machine, name: String, devices: Devices) -> Node {
         shareable: compute,
         room: compute,
         devices,
+        max_volumes: None,
         on_demand: None,
     }
 }

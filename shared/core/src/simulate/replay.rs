@@ -50,6 +50,7 @@ impl<'w> Testbed<'w> {
                 duration: job.duration,
                 labels: BTreeMap::new(),
                 policy: None,
+                exact: false,
             }
         };
         let asks = workload.jobs().iter().map(ask).collect();
@@ -127,8 +128,14 @@ impl<'w> Testbed<'w> {
             }
             board.advance(job.arrival, &memory);
             let (arrived, not_before) = (job.arrival, job.arrival);
-            let booking =
-                board.book(&Waiter { ask, arrived, promise: None, not_before, shunned: &[] });
+            let booking = board.book(&Waiter {
+                ask,
+                arrived,
+                has_disk: false,
+                promise: None,
+                not_before,
+                shunned: &[],
+            });
             replay.reslices += board.begin_reslices().len();
             replay.loans += usize::from(booking.as_ref().is_some_and(|booking| booking.is_loan()));
             let start = booking.map(|booking| booking.start);

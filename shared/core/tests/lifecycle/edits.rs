@@ -20,6 +20,28 @@ fn a_waiter_is_told_its_place_its_start_and_another_gpu_that_is_free() {
 }
 
 #[test]
+fn a_waiter_is_pointed_only_to_a_type_that_could_serve_it() {
+    let mut pool = Pool::of(1);
+    pool.run(8, 2);
+    let (one, several, awkward) = (pool.ask(1, 1), pool.ask(2, 1), pool.ask(6, 1));
+
+    assert!(pool.outlook(&one).reason.ends_with("h100-mig-1g is free now."));
+    assert!(pool.outlook(&several).reason.ends_with("t4 is free now."));
+    assert_eq!(pool.outlook(&awkward).reason, "Waiting: the devices are in use.");
+}
+
+#[test]
+fn an_operators_cancel_says_who_and_why() {
+    let mut pool = Pool::of(1);
+    let id = pool.run(1, 1);
+
+    let reason = Some("the node needs a reboot".into());
+    pool.edit(&id, "m1", Change::CancelBy { operator: "ops".into(), reason });
+
+    assert_eq!(pool.ending(&id).reason, "Cancelled by ops: the node needs a reboot");
+}
+
+#[test]
 fn planning_again_a_moment_later_changes_nothing() {
     let mut pool = Pool::of(1);
     pool.run(8, 2);

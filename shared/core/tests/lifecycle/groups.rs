@@ -1,6 +1,7 @@
+use gpuslice_core::catalog::Catalog;
 use gpuslice_core::lifecycle::edits::Change;
 use gpuslice_core::lifecycle::sightings::PodSight;
-use gpuslice_core::reservation::Outcome;
+use gpuslice_core::reservation::{Ending, Outcome, Reservation, State};
 use gpuslice_core::time::{HOUR, MINUTE};
 
 use crate::pool::{Pool, RULES, extend};
@@ -46,6 +47,22 @@ fn a_part_that_comes_after_its_group_was_cancelled_is_cancelled() {
 
     assert_eq!(pool.ending(&one).outcome, Outcome::Cancelled);
     assert!(pool.ledger.is_finished(pool.get(&zero), &RULES, pool.now));
+}
+
+#[test]
+fn a_refused_part_ends_its_group_at_once_with_the_cause() {
+    let mut pool = Pool::of(2);
+    let (zero, one) = (pool.part(0), pool.part(1));
+    let one = pool.admit(one);
+    let state = State::Ended(Ending::failed("You have no disk 'wrok'.", pool.now));
+
+    pool.ledger.admit(
+        Reservation { state, ..Reservation::queued(zero) },
+        &Catalog::builtin(),
+        pool.now,
+    );
+
+    assert!(pool.ending(&one).reason.contains("no disk 'wrok'"), "{:?}", pool.ending(&one));
 }
 
 #[test]

@@ -2,4 +2,6 @@ mod edits;
 mod groups;
 mod pods;
 mod pool;
+mod promises;
+mod retries;
 mod scaling;

@@ -1,4 +1,4 @@
-use gpuslice_core::lifecycle::sightings::{MachineSight, PodSight, Sighting};
+use gpuslice_core::lifecycle::sightings::{Culprit, MachineSight, PodSight, Sighting};
 use gpuslice_core::reservation::Outcome;
 use gpuslice_core::time::{HOUR, MINUTE, SECOND};
 
@@ -25,7 +25,8 @@ fn a_request_that_the_scheduler_refuses_keeps_its_place() {
 fn an_image_that_cannot_be_pulled_fails_only_after_some_patience() {
     let mut pool = Pool::of(1);
     let id = pool.ask(1, 1);
-    let failing = PodSight::Failing { why: "no such image".into(), logs: None };
+    let failing =
+        PodSight::Failing { why: "no such image".into(), logs: None, culprit: Culprit::Request };
 
     pool.see(&[&id], failing.clone());
     assert!(pool.is_preparing(&id));
@@ -33,6 +34,7 @@ fn an_image_that_cannot_be_pulled_fails_only_after_some_patience() {
     pool.wait(MINUTE * 3);
     pool.see(&[&id], failing);
     assert_eq!(pool.ending(&id).reason, "no such image");
+    assert!(pool.ledger.nodes.is_empty(), "no node is blamed");
 }
 
 #[test]
@@ -75,9 +77,10 @@ fn each_oom_kill_is_counted_once_and_ends_nothing() {
 #[test]
 fn every_wait_has_a_deadline() {
     let mut pool = Pool::of(1);
-    let (active, preparing) = (pool.run(1, 2), pool.ask(1, 1));
-    pool.run(6, 100);
-    let queued = pool.ask(8, 1);
+    let (mut own_image, mut nowhere) = (pool.request(1, 1), pool.request(1, 1));
+    own_image.options.image = Some("mine:1".into());
+    nowhere.ask.labels.insert("rack".into(), "none".into());
+    let (active, preparing, queued) = (pool.run(1, 2), pool.admit(own_image), pool.admit(nowhere));
 
     pool.wait(HOUR);
     assert_eq!(pool.ending(&preparing).outcome, Outcome::Failed);

@@ -9,6 +9,7 @@ use gpuslice_core::id::ReservationId;
 use gpuslice_core::ledger::Ledger;
 use gpuslice_core::lifecycle::Rules;
 use gpuslice_core::lifecycle::edits::{Change, Edit, NeedsFleet};
+use gpuslice_core::lifecycle::outlook::FreeNow;
 use gpuslice_core::lifecycle::schedule::Scene;
 use gpuslice_core::lifecycle::sightings::{MachineSight, PodSight, Report, Sighting};
 use gpuslice_core::plan::{Allowances, Ask};
@@ -31,7 +32,7 @@ pub struct Pool {
     pub ledger: Ledger,
     pub now: Timestamp,
     catalog: Catalog,
-    fleet: Fleet,
+    pub fleet: Fleet,
     serial: u32,
 }
 
@@ -57,6 +58,7 @@ impl Pool {
             shareable: room,
             room,
             devices: Devices::Counted(vec![stock.clone()]),
+            max_volumes: None,
             on_demand: None,
         };
         let fleet = Fleet { nodes: (0..nodes).map(node).collect(), ..Fleet::default() };
@@ -87,6 +89,7 @@ impl Pool {
                 duration: HOUR * hours,
                 labels: BTreeMap::new(),
                 policy: None,
+                exact: false,
             },
             group: None,
             options: Default::default(),
@@ -131,12 +134,13 @@ impl Pool {
     pub fn plan(&mut self) {
         self.with_scene(|ledger, scene| {
             let deferred = ledger.schedule(scene);
-            ledger.inform(
-                deferred,
-                &["cpu-x86".into(), "h100".into(), "t4".into()],
-                scene.catalog,
-                scene.now,
+            let free_now = [("cpu-x86", 1), ("h100", 1), ("h100-mig-1g", 16), ("t4", 8)].map(
+                |(name, most)| FreeNow {
+                    sku: scene.catalog.sku(name).unwrap(),
+                    max_reservable: most,
+                },
             );
+            ledger.inform(deferred, &free_now, scene.catalog, scene.now);
         });
     }
 
@@ -146,13 +150,16 @@ impl Pool {
     }
 
     pub fn provision(&mut self, id: &ReservationId) {
-        let Reservation { attempt, wanted, .. } = self.ledger.reservations[id].clone();
         let report = Report::Provisioned {
             pod_uid: "uid".into(),
             ports: Ports { ssh: 30_022, jupyter: None },
-            setup: wanted,
+            setup: self.get(id).wanted.clone(),
         };
-        self.ledger.report(id, attempt, report, self.now);
+        self.report(id, report);
+    }
+
+    pub fn report(&mut self, id: &ReservationId, report: Report) {
+        self.ledger.report(id, self.get(id).attempt, report, &RULES, self.now);
     }
 
     pub fn see(&mut self, ids: &[&ReservationId], pod: PodSight) {
@@ -200,6 +207,10 @@ impl Pool {
 
     pub fn ending(&self, id: &ReservationId) -> &Ending {
         self.get(id).state.ending().unwrap()
+    }
+
+    pub fn node_of(&self, id: &ReservationId) -> &str {
+        &self.get(id).state.placement().expect("it holds devices").node
     }
 
     pub fn is_preparing(&self, id: &ReservationId) -> bool {

@@ -24,6 +24,7 @@ pub fn node(name: &str, devices: Devices) -> Node {
         pods: 100,
         efa_cards: 32,
         hugepages_mib: 10_000,
+        scratch_mib: 800_000,
     };
     Node {
         name: name.into(),
@@ -36,6 +37,7 @@ pub fn node(name: &str, devices: Devices) -> Node {
         shareable: compute,
         room: compute,
         devices,
+        max_volumes: None,
         on_demand: None,
     }
 }

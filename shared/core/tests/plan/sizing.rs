@@ -1,5 +1,6 @@
+use gpuslice_core::catalog::DeviceKind;
 use gpuslice_core::fleet::{Compute, Devices, Node};
-use gpuslice_core::plan::{Grant, WaitReason};
+use gpuslice_core::plan::{Ask, Grant, WaitReason};
 
 use crate::nodes::*;
 use crate::world::*;
@@ -8,10 +9,15 @@ use crate::world::*;
 fn one_gpu_gets_an_eighth_of_the_node() {
     let decision = World::new([whole("a")]).request(ask("h100", 1, 60));
     let placement = placed(&decision);
-    let requests =
-        Compute { cpu_millis: 21_375, memory_mib: 225_000, pods: 1, ..Compute::default() };
+    let requests = Compute {
+        cpu_millis: 21_375,
+        memory_mib: 225_000,
+        pods: 1,
+        scratch_mib: 75_000,
+        ..Compute::default()
+    };
     assert_eq!(placement.requests, requests);
-    assert_eq!((placement.cpu_limit_millis, placement.memory_limit_mib), (35_625, 250_000));
+    assert_eq!((placement.cpu_limit_millis, placement.memory_limit_mib), (35_625, 247_952));
     assert_eq!(
         (&placement.grant, placement.whole_node),
         (&Grant::Resource("nvidia.com/gpu".into()), false)
@@ -25,6 +31,35 @@ fn whole_node_gets_efa_and_huge_pages_and_no_more_cpu_than_there_is() {
     assert!(placement.whole_node);
     assert_eq!((placement.requests.efa_cards, placement.requests.hugepages_mib), (32, 5120));
     assert_eq!(placement.cpu_limit_millis, 190_000);
+}
+
+#[test]
+fn whole_node_leaves_memory_for_daemons_that_request_none() {
+    let decision = World::new([whole("a")]).request(ask("h100", 8, 60));
+    assert_eq!(placed(&decision).memory_limit_mib, 2_000_000 - 16 * 1024);
+}
+
+#[test]
+fn seventh_box_with_a_disk_waits_for_an_attachment_and_one_without_starts() {
+    let mut world = World::new([Node { max_volumes: Some(6), ..whole("a") }]);
+    for minutes in [90, 60, 90, 90, 90, 90, 90] {
+        world.join(ask("h100", 1, minutes)).has_disk = true;
+    }
+    world.join(ask("h100", 1, 600));
+
+    let decisions = world.pass().decisions;
+
+    assert_eq!(waits(&decisions[6]), (Some(at(60)), WaitReason::Volumes));
+    assert_eq!(world.held.len(), 7);
+}
+
+#[test]
+fn user_with_a_limit_is_never_given_larger_devices() {
+    let world = World::new([on_demand(whole("a"))]).holding(ask("h100", 1, 600));
+    let slices = ask("h100-mig-1g", 7, 60);
+
+    assert_eq!(placed(&world.clone().request(slices.clone())).kind, DeviceKind::Gpu);
+    assert_eq!(waits(&world.clone().request(Ask { exact: true, ..slices })).1, WaitReason::Reslice);
 }
 
 #[test]

@@ -22,7 +22,15 @@ pub fn at(minutes: u32) -> Timestamp {
 
 pub fn ask(sku: &str, count: u32, minutes: u32) -> Ask {
     let duration = MINUTE * minutes;
-    Ask { sku: sku.into(), count, nodes: 1, duration, labels: BTreeMap::new(), policy: None }
+    Ask {
+        sku: sku.into(),
+        count,
+        nodes: 1,
+        duration,
+        labels: BTreeMap::new(),
+        policy: None,
+        exact: false,
+    }
 }
 
 pub fn on(host: &str, ask: Ask) -> Ask {
@@ -33,6 +41,7 @@ pub fn on(host: &str, ask: Ask) -> Ask {
 pub struct Queued {
     pub number: usize,
     pub ask: Ask,
+    pub has_disk: bool,
     pub promise: Option<Promise>,
     pub not_before: Timestamp,
     pub shunned: Vec<(String, Timestamp)>,
@@ -43,6 +52,7 @@ pub struct Held {
     pub id: ReservationId,
     pub placement: Placement,
     pub until: Timestamp,
+    pub has_disk: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -103,6 +113,7 @@ impl World {
         self.queue.push_mut(Queued {
             number,
             ask,
+            has_disk: false,
             promise: None,
             not_before: at(0),
             shunned: Vec::new(),
@@ -119,10 +130,16 @@ impl World {
         let claims: Vec<_> = self
             .held
             .iter()
-            .map(|h| Claim { id: &h.id, placement: &h.placement, until: h.until })
+            .map(|h| Claim {
+                id: &h.id,
+                placement: &h.placement,
+                until: h.until,
+                has_disk: h.has_disk,
+            })
             .collect();
         let queue: Vec<_> = (self.queue.iter())
             .map(|queued| Waiter {
+                has_disk: queued.has_disk,
                 ask: &queued.ask,
                 arrived: at(0),
                 promise: queued.promise.as_ref(),
@@ -165,7 +182,7 @@ impl World {
                     let until = self.now + startup + queued.ask.duration + grace;
                     for (rank, placement) in placements.iter().cloned().enumerate() {
                         let id = format!("{:08}-{rank}", queued.number).parse().unwrap();
-                        self.held.push(Held { id, placement, until });
+                        self.held.push(Held { id, placement, until, has_disk: queued.has_disk });
                     }
                     self.started.insert(queued.number, (self.now, placements.clone()));
                 }

@@ -1,47 +1,44 @@
 //! [`Files`] on S3.
 
-use std::time::SystemTime;
+use std::cell::OnceCell;
 
 use async_trait::async_trait;
-use aws_sigv4::http_request::SignableBody;
+use aws_sdk_s3::Client;
+use aws_sdk_s3::config::Builder;
 
-use super::Aws;
-use crate::ports::{Fault, Files, Result};
-use crate::web::Web;
+use super::{Aws, passing};
+use crate::ports::{Files, Result};
 
 pub struct S3 {
-    pub aws: Aws,
-    pub web: Web,
+    aws: Aws,
+    /// Made on first use, since most invocations write no file.
+    client: OnceCell<Client>,
 }
 
 impl S3 {
-    async fn put_object(&self, bucket: &str, key: &str, text: String) -> anyhow::Result<()> {
-        let mut url = self.aws.endpoint("s3")?;
-        url.set_path(&format!("{bucket}/{}", escaped(key)));
-        let body = SignableBody::UnsignedPayload;
-        let url = self.aws.presign("s3", "PUT", url, &[], body, SystemTime::now()).await?;
-        let sent = self.web.client()?.put(url).body(text).send().await;
-        // The URL is a credential: keep it out of the error.
-        sent.and_then(|reply| reply.error_for_status()).map_err(reqwest::Error::without_url)?;
-        Ok(())
+    pub fn new(aws: &Aws) -> Self {
+        Self { aws: aws.clone(), client: OnceCell::new() }
+    }
+
+    fn client(&self) -> &Client {
+        self.client.get_or_init(|| {
+            // An endpoint that is not AWS's has no host name for each bucket.
+            let is_custom = self.aws.config.endpoint_url().is_some();
+            Client::from_conf(Builder::from(&self.aws.config).force_path_style(is_custom).build())
+        })
     }
 }
 
 #[async_trait(?Send)]
 impl Files for S3 {
     async fn put(&self, bucket: &str, key: &str, text: String) -> Result<()> {
-        let put = self.put_object(bucket, key, text).await;
-        put.map_err(|error| Fault::Passing(format!("S3 PutObject to {bucket} failed: {error:#}")))
+        let request = self.client().put_object().bucket(bucket).key(key);
+        let sent = request.body(text.into_bytes().into()).send().await;
+        sent.map(drop).map_err(|error| passing("S3 PutObject", error))
     }
-}
 
-/// S3 signs the path with everything but unreserved characters and `/` escaped.
-fn escaped(key: &str) -> String {
-    let escape = |byte: u8| match byte {
-        b'/' | b'-' | b'_' | b'.' | b'~' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => {
-            char::from(byte).to_string()
-        }
-        _ => format!("%{byte:02X}"),
-    };
-    key.bytes().map(escape).collect()
+    async fn delete(&self, bucket: &str, key: &str) -> Result<()> {
+        let sent = self.client().delete_object().bucket(bucket).key(key).send().await;
+        sent.map(drop).map_err(|error| passing("S3 DeleteObject", error))
+    }
 }

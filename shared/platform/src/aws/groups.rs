@@ -5,7 +5,7 @@ use aws_sdk_autoscaling::Client;
 use aws_sdk_autoscaling::types::{AutoScalingGroup, ScalingActivityStatusCode};
 
 use super::{Aws, passing};
-use crate::ports::{Group, Groups, Instance, Result};
+use crate::ports::{Capacity, Group, Groups, Instance, Result};
 
 const MAX_PAGE: i32 = 100;
 
@@ -53,12 +53,12 @@ impl Groups for AutoScaling {
         request.send().await.map(drop).map_err(|error| passing("SetDesiredCapacity", error))
     }
 
-    async fn terminate(&self, instance: &str) -> Result<()> {
+    async fn terminate(&self, instance: &str, capacity: Capacity) -> Result<()> {
         let request = self
             .0
             .terminate_instance_in_auto_scaling_group()
             .instance_id(instance)
-            .should_decrement_desired_capacity(true);
+            .should_decrement_desired_capacity(capacity == Capacity::Lowered);
         request
             .send()
             .await

@@ -1,13 +1,12 @@
 //! Signed requests, for the few calls that do not justify an SDK client.
 
-use std::iter::empty;
+use std::iter::{empty, once};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{
-    PercentEncodingMode, SignableBody, SignableRequest, SignatureLocation, SigningSettings,
-    UriPathNormalizationMode, sign,
+    SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign,
 };
 use aws_sigv4::sign::v4::SigningParams;
 use base64::Engine;
@@ -20,15 +19,19 @@ use super::Aws;
 impl Aws {
     /// What `aws eks get-token` prints. EKS accepts it for 15 minutes.
     pub async fn eks_token(&self, cluster: &str, now: SystemTime) -> anyhow::Result<String> {
-        let url = format!(
+        let url: Url = format!(
             "https://sts.{}.amazonaws.com/?Action=GetCallerIdentity&Version=2011-06-15",
             self.region()?
         )
         .parse()?;
-        let url = self
-            .presign("sts", "GET", url, &[("x-k8s-aws-id", cluster)], SignableBody::Bytes(&[]), now)
-            .await?;
-        Ok(format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(url)))
+        let mut settings = SigningSettings::default();
+        settings.signature_location = SignatureLocation::QueryParams;
+        settings.expires_in = Some(Duration::from_secs(60));
+        let headers = once(("x-k8s-aws-id", cluster));
+        let signable =
+            SignableRequest::new("GET", url.as_str(), headers, SignableBody::Bytes(&[]))?;
+        let signed = self.sign("sts", &url, signable, settings, now).await?.uri().to_string();
+        Ok(format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(signed)))
     }
 
     pub(super) fn endpoint(&self, service: &str) -> anyhow::Result<Url> {
@@ -38,24 +41,6 @@ impl Aws {
 
     pub(super) fn region(&self) -> anyhow::Result<&str> {
         Ok(self.config.region().context("no AWS region is set; set AWS_REGION")?.as_ref())
-    }
-
-    pub(super) async fn presign(
-        &self,
-        service: &str,
-        method: &str,
-        url: Url,
-        headers: &[(&str, &str)],
-        body: SignableBody<'_>,
-        now: SystemTime,
-    ) -> anyhow::Result<String> {
-        let mut settings = SigningSettings::default();
-        settings.signature_location = SignatureLocation::QueryParams;
-        settings.expires_in = Some(Duration::from_secs(60));
-        settings.percent_encoding_mode = PercentEncodingMode::Single;
-        settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
-        let signable = SignableRequest::new(method, url.as_str(), headers.iter().copied(), body)?;
-        Ok(self.sign(service, &url, signable, settings, now).await?.uri().to_string())
     }
 
     /// The headers that authorise a GET of this URL.

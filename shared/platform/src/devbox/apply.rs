@@ -23,8 +23,8 @@ const ROUNDS: usize = 3;
 
 impl Template {
     /// Makes whatever of the box is missing, set up as `reservation.wanted`; it can be repeated
-    /// after a crash at any step. `Fault::Refused` means that this box can never be made, and its
-    /// text is shown to the user. Objects left by an earlier attempt give `Fault::Passing`.
+    /// after a crash at any step. `Fault::Denied` means that the cluster's rules refuse the box, and
+    /// its text is shown to the user. Objects left by an earlier attempt give `Fault::Passing`.
     /// Returns the pod's UID, and its ports.
     pub async fn provision(
         &self,

@@ -4,6 +4,7 @@
 //! box: it follows its Secret, which also carries its start-up scripts.
 
 mod apply;
+mod mend;
 mod overlay;
 mod parts;
 mod pod;
@@ -19,7 +20,7 @@ use k8s_openapi::api::core::v1::Toleration;
 use serde_json::{Value, json};
 
 use self::overlay::Overlay;
-pub use self::pod::{TOOLKIT, no_gpus};
+pub use self::pod::{TOOLKIT, TOOLKIT_CONTAINER, WORKSPACE_CONTAINER, no_gpus};
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
 use crate::settings::{HostNetwork, Settings};
 

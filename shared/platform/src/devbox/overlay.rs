@@ -4,6 +4,7 @@
 //! disk away or stop the box from starting. All of that is refused when the template is read.
 
 use anyhow::{Result, bail, ensure};
+use gpuslice_core::yaml;
 use k8s_openapi::api::core::v1::{PodTemplateSpec, Toleration};
 use serde_json::Value;
 
@@ -47,7 +48,7 @@ pub struct Overlay {
 
 impl Overlay {
     pub fn parse(yaml: &str) -> Result<Self> {
-        let mut written: Value = serde_saphyr::from_str(yaml)?;
+        let mut written: Value = yaml::read(yaml).map_err(anyhow::Error::msg)?;
         let Some(top) = written.as_object_mut() else {
             ensure!(written.is_null(), "it must be a pod template, with `metadata` or `spec`");
             return Ok(Self::default());
@@ -55,7 +56,7 @@ impl Overlay {
         top.retain(|key, _| key != "apiVersion" && key != "kind");
 
         // The typed reading checks and normalises values, but drops keys that it does not know.
-        let mut typed: PodTemplateSpec = serde_saphyr::from_str(yaml)?;
+        let mut typed: PodTemplateSpec = yaml::read(yaml).map_err(anyhow::Error::msg)?;
         check_known(&written, &serde_json::to_value(&typed)?, "")?;
         let tolerations = typed.spec.as_mut().and_then(|spec| spec.tolerations.take());
         let mut template = serde_json::to_value(typed)?;

@@ -12,18 +12,18 @@ use crate::ports::{Fault, Result};
 pub const GATE: &str = "gpuslice/provisioning";
 /// The default image has sshd and a shell here, built to run in any other image.
 pub const TOOLKIT: &str = "/opt/gpuslice";
+/// The init containers of a box with its user's own image. The first runs the default image.
+pub const TOOLKIT_CONTAINER: &str = "gpuslice-toolkit";
+pub const WORKSPACE_CONTAINER: &str = "gpuslice-workspace";
 const SCRIPTS: &str = "/etc/gpuslice/box";
 const STATE: &str = "/run/gpuslice";
 const SHM_MIB: u64 = 8192;
 /// Libraries size their thread pools by the node's cores unless these say otherwise.
-const THREAD_VARIABLES: [&str; 6] = [
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "NUMEXPR_MAX_THREADS",
-    "MAX_JOBS",
-    "CMAKE_BUILD_PARALLEL_LEVEL",
-];
+const THREAD_VARIABLES: [&str; 4] =
+    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_MAX_THREADS"];
+/// Builds run this many compilers at once, and each may need [`COMPILER_MIB`] of memory.
+const JOB_VARIABLES: [&str; 2] = ["MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"];
+const COMPILER_MIB: u64 = 4096;
 
 /// A volume of the box: its name, where it is mounted, and its source.
 type Volume = (&'static str, &'static str, Value);
@@ -32,7 +32,7 @@ impl Template {
     /// The pod, behind its gate. `claims` is how many ResourceClaims it has.
     pub(super) fn pod(&self, spec: Spec<'_>, claims: usize) -> Result<Value> {
         let default_image = self.image.as_deref().ok_or_else(|| {
-            Fault::Refused(
+            Fault::Denied(
                 "no dev image is configured; ask the operator to set GPUSLICE_IMAGE".into(),
             )
         })?;
@@ -157,6 +157,11 @@ impl Template {
         variables.extend(request.options.git_ref.iter().map(|name| variable("GPU_DEV_REF", name)));
         let threads = (placement.cpu_limit_millis / 1000).max(1);
         variables.extend(THREAD_VARIABLES.map(|name| variable(name, threads)));
+        let jobs =
+            (placement.requests.cpu_millis / 1000).min(placement.memory_limit_mib / COMPILER_MIB);
+        variables.extend(JOB_VARIABLES.map(|name| variable(name, jobs.max(1))));
+        let scratch = Some(placement.requests.scratch_mib).filter(|mib| *mib > 0);
+        variables.extend(scratch.map(|mib| variable("GPU_DEV_SCRATCH_MIB", mib)));
         // The device plugin grants GPUs through this very variable, and the pod's value would win.
         if !matches!(placement.grant, Grant::Resource(_)) {
             variables.push(no_gpus());
@@ -213,6 +218,10 @@ fn resources(spec: Spec<'_>) -> Value {
     if needs.hugepages_mib > 0 {
         devices.insert("hugepages-2Mi".into(), format!("{}Mi", needs.hugepages_mib).into());
     }
+    // A box that fills its node's disk is then the one that is evicted.
+    if needs.scratch_mib > 0 {
+        devices.insert("ephemeral-storage".into(), format!("{}Mi", needs.scratch_mib).into());
+    }
     let with = |cpu_millis: u64, memory_mib: u64| {
         let mut all = devices.clone();
         all.insert("cpu".into(), format!("{cpu_millis}m").into());
@@ -268,13 +277,13 @@ fn adapters(default_image: &str, image: &str) -> Value {
     };
     json!([
         step(
-            "gpuslice-toolkit",
+            TOOLKIT_CONTAINER,
             default_image,
             json!([format!("{TOOLKIT}/bin/cp"), "-a", format!("{TOOLKIT}/."), "/mnt/toolkit"]),
             vec![mount("gpuslice-toolkit", "/mnt/toolkit")],
         ),
         step(
-            "gpuslice-workspace",
+            WORKSPACE_CONTAINER,
             image,
             json!([format!("{SCRIPTS}/keep-workspace.sh")]),
             vec![

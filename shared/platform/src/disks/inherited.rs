@@ -3,12 +3,11 @@
 use gpuslice_core::disk::{Inherited, InheritedVolume, Mount};
 use serde_json::json;
 
-use super::volumes::{CLAIM, SNAPSHOT, Volumes, claim, marks};
+use super::volumes::{CLAIM, EBS_DRIVER, SNAPSHOT, Volumes, claim, marks};
 use crate::ports::{Kind, Result};
 
 const VOLUME: Kind = Kind::new("v1", "persistentvolumes");
 const SNAPSHOT_CONTENT: Kind = Kind::new(SNAPSHOT.api_version, "volumesnapshotcontents");
-const EBS_DRIVER: &str = "ebs.csi.aws.com";
 
 impl Volumes<'_> {
     pub async fn wrap(&self, disk: &Inherited) -> Result<()> {

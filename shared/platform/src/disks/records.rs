@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::ports::{Condition, Fault, Item, Key, Result, Table, Tables, Write};
-use crate::store::{decode, directory, encode, key};
+use crate::store::{
+    UnknownFields, decode, decode_keeping, decode_readable, directory, encode, key,
+};
 use crate::wire::disk as row;
 
 const BUSY: &str = "disks-busy";
@@ -21,6 +23,7 @@ const DELETED: &str = "disks-deleted";
 pub struct Stored {
     pub disk: Disk,
     body: Value,
+    unknown: UnknownFields,
 }
 
 /// The index entry of a disk that is not at rest.
@@ -43,12 +46,15 @@ pub struct Deleted {
 
 impl Stored {
     fn of(item: &Item) -> Result<Self> {
-        Ok(Self { disk: decode(item)?, body: item["body"].clone() })
+        let (disk, unknown) = decode_keeping(item)?;
+        Ok(Self { disk, body: item["body"].clone(), unknown })
     }
 
-    /// A disk whose change has just committed.
-    pub fn written(disk: Disk) -> Self {
-        Self { body: encode(&disk)["body"].take(), disk }
+    /// The disk as it is stored once this change of it has committed.
+    pub fn changed_to(&self, disk: Disk) -> Self {
+        let (mut item, mut unknown) = (encode(&disk), self.unknown.clone());
+        unknown.restore(&mut item);
+        Self { body: item["body"].take(), disk, unknown }
     }
 
     /// Fails a transaction if the disk has changed since.
@@ -96,7 +102,9 @@ pub fn change(before: Option<&Stored>, after: Option<&Disk>) -> Vec<Write> {
         writes.push(row::key(user, name).delete());
     }
     if let Some(disk) = after {
-        let record = record_key(&disk.user, &disk.name).put(encode(disk));
+        let mut item = encode(disk);
+        before.into_iter().for_each(|stored| stored.unknown.clone().restore(&mut item));
+        let record = record_key(&disk.user, &disk.name).put(item);
         writes.push(match in_place {
             Some(stored) => record.when(stored.is_current()),
             None => record.if_new(),
@@ -130,7 +138,7 @@ pub async fn due_for_purge(tables: &dyn Tables, today: Timestamp) -> Result<Vec<
 }
 
 async fn index<T: DeserializeOwned>(tables: &dyn Tables, scope: &str) -> Result<Vec<T>> {
-    tables.query(Table::Ledger, scope, "").await?.iter().map(decode).collect()
+    Ok(decode_readable(&tables.query(Table::Ledger, scope, "").await?))
 }
 
 fn reindex<T: PartialEq + Serialize>(

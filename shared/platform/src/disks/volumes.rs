@@ -1,5 +1,7 @@
 //! Volumes and snapshots, through the CSI driver. None of them ever has an owner.
 
+use std::collections::BTreeMap;
+
 use gpuslice_core::disk::{Disk, Mount, SnapshotSight, Try, fingerprint};
 use gpuslice_core::id::ReservationId;
 use serde_json::{Value, json};
@@ -14,6 +16,7 @@ pub const CLAIM: Kind = Kind::new("v1", "persistentvolumeclaims");
 pub const SNAPSHOT: Kind = Kind::new("snapshot.storage.k8s.io/v1", "volumesnapshots");
 pub const ATTACHMENT: Kind = Kind::new("storage.k8s.io/v1", "volumeattachments");
 
+pub(super) const EBS_DRIVER: &str = "ebs.csi.aws.com";
 const DISK_LABEL: &str = "gpuslice/disk";
 const SERIAL_LABEL: &str = "gpuslice/serial";
 /// On a snapshot until the sweep has seen a disk keep it, so that the sweep lists no older ones.
@@ -41,14 +44,22 @@ pub struct Marked {
     pub user: String,
     pub disk_id: String,
     pub serial: u32,
+    pub is_being_deleted: bool,
 }
 
 impl Volumes<'_> {
     /// Naming the node has the volume made while the pod is, and not after it is scheduled.
+    /// `Fault::Refused` means that the snapshot is gone, and its text is for the user.
     pub async fn restore(&self, user: &str, mount: &Mount, node: &str) -> Result<()> {
-        let mut claim = claim(user, mount, &self.settings.storage_class);
+        let restoring =
+            self.settings.restore_storage_class.as_ref().filter(|_| mount.source.is_some());
+        let mut claim = claim(user, mount, restoring.unwrap_or(&self.settings.storage_class));
         claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"] = node.into();
         if let Some(snapshot) = &mount.source {
+            let found = self.cluster.get(self.all(SNAPSHOT), snapshot).await?;
+            if found.is_none_or(|found| !found["metadata"]["deletionTimestamp"].is_null()) {
+                return Err(Fault::Refused(lost_snapshot(user, mount, snapshot)));
+            }
             claim["spec"]["dataSource"] = json!({
                 "apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": snapshot,
             });
@@ -111,6 +122,23 @@ impl Volumes<'_> {
         }))
     }
 
+    /// How many EBS volumes each node can have attached, where its driver says.
+    pub async fn attachment_limits(&self) -> Result<BTreeMap<String, u32>> {
+        let limit = |node: &Value| {
+            let ebs =
+                node["spec"]["drivers"].as_array()?.iter().find(|it| it["name"] == EBS_DRIVER)?;
+            let count = ebs["allocatable"]["count"].as_u64()?.try_into().ok()?;
+            Some((node["metadata"]["name"].as_str()?.to_owned(), count))
+        };
+        Ok(self
+            .cluster
+            .list(Kind::CSI_NODE.everywhere(), None)
+            .await?
+            .iter()
+            .filter_map(limit)
+            .collect())
+    }
+
     /// Asks for the snapshot if nobody has, and says how it is getting on.
     pub async fn snapshot(&self, disk: &Disk, current: &Try) -> Result<SnapshotSight> {
         let mut metadata = marks(&current.snapshot, &disk.user, &disk.id, disk.serial);
@@ -126,7 +154,7 @@ impl Volumes<'_> {
         });
         let failing = |why: &str| SnapshotSight::Failing(excerpt(why, MAX_ERROR_CHARS));
         let found = match self.find_or_make(self.all(SNAPSHOT), &wanted).await {
-            Err(Fault::Refused(why) | Fault::Missing(why)) => return Ok(failing(&why)),
+            Err(Fault::Denied(why) | Fault::Missing(why)) => return Ok(failing(&why)),
             found => found?,
         };
         let status = &found["status"];
@@ -135,6 +163,9 @@ impl Volumes<'_> {
             _ if status["readyToUse"] == true => {
                 SnapshotSight::Ready(listing_url(self.settings, &disk.user, &current.snapshot))
             }
+            // The snapshotter clears an error only once the snapshot is ready. After EBS has taken
+            // it, an error is only that of one call that asked how it was getting on.
+            Some(_) if !status["creationTime"].is_null() => SnapshotSight::Pending,
             Some(why) => failing(why),
             None => SnapshotSight::Pending,
         })
@@ -194,17 +225,32 @@ impl Volumes<'_> {
 
     async fn marked(&self, kind: Kind, label: &str) -> Result<Vec<Marked>> {
         let read = |object: &Value| {
-            let Metadata { name, mut labels, mut annotations, .. } =
+            let Metadata { name, mut labels, mut annotations, deletion_timestamp, .. } =
                 slim(&object["metadata"]).ok()?;
             Some(Marked {
                 name,
                 user: annotations.remove(USER_ANNOTATION)?,
                 disk_id: labels.remove(DISK_LABEL)?,
                 serial: labels.get(SERIAL_LABEL)?.parse().ok()?,
+                is_being_deleted: deletion_timestamp.is_some(),
             })
         };
         Ok(self.cluster.list(self.all(kind), Some(label)).await?.iter().filter_map(read).collect())
     }
+}
+
+fn lost_snapshot(user: &str, Mount { name, older, .. }: &Mount, snapshot: &str) -> String {
+    let remedy = match older.first() {
+        Some(older) => format!(
+            "To go back to the one before it, ask the operator to run: gpuslice disk restore {name} {older} --user {user}"
+        ),
+        None => format!(
+            "It has no older one. To free the name, ask the operator to run: gpuslice disk rename {name} {name}-lost --user {user}"
+        ),
+    };
+    format!(
+        "Disk '{name}' cannot be restored: its snapshot {snapshot} was deleted. --no-persist starts without it. {remedy}"
+    )
 }
 
 pub(super) fn claim(user: &str, mount: &Mount, class: &str) -> Value {

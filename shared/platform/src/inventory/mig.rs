@@ -32,6 +32,10 @@ pub(super) const PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
 const COUNT_LABEL: &str = "nvidia.com/gpu.count";
 const CAPABLE_LABEL: &str = "nvidia.com/mig.capable";
 const MANAGER_LABEL: &str = "nvidia.com/gpu.deploy.mig-manager";
+/// The GPU Operator runs each of its daemons where that daemon's label is `true`.
+const DEPLOY_LABEL_PREFIX: &str = "nvidia.com/gpu.deploy.";
+const PLUGIN_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
+const PAUSED: &str = "paused-for-mig-change";
 
 /// Physical cards: as many as the type has, unless feature discovery found fewer.
 pub fn cards(node: &Node, machine: &Machine) -> u32 {
@@ -63,6 +67,13 @@ fn strategy(node: &Node) -> Result<Strategy, String> {
         [CAPABLE_LABEL, MANAGER_LABEL].iter().find(|l| label(node, l) == Some("false"))
     {
         return Err(format!("it has the label {off}=false"));
+    }
+    // One that is installed without the GPU Operator shows itself only by its state label.
+    if label(node, MANAGER_LABEL).or(label(node, STATE_LABEL)).is_none() {
+        return Err(format!(
+            "it runs no mig-manager, having neither {MANAGER_LABEL} nor {STATE_LABEL}; turn on \
+             the GPU Operator's migManager"
+        ));
     }
     match label(node, STRATEGY_LABEL) {
         Some("single") => Ok(Strategy::Single),
@@ -108,11 +119,21 @@ pub(super) fn run(node: &Node) -> Run {
     }
 }
 
+pub(super) fn paused_labels(node: &Node) -> impl Iterator<Item = &String> {
+    let labels = node.metadata.labels.iter();
+    labels
+        .filter(|(name, value)| name.starts_with(DEPLOY_LABEL_PREFIX) && *value == PAUSED)
+        .map(|(name, _)| name)
+}
+
 /// Why mig-manager's state says that the node's devices may be about to vanish, or half made.
 pub(super) fn unsettled(node: &Node) -> Option<String> {
     let config = label(node, CONFIG_LABEL).unwrap_or("(none)");
     let state = label(node, STATE_LABEL)?;
     match run(node) {
+        Run::Succeeded if label(node, PLUGIN_LABEL) == Some(PAUSED) => {
+            Some(format!("its device plugin is paused, by the label {PLUGIN_LABEL}={PAUSED}"))
+        }
         Run::Succeeded | Run::Unreported => None,
         Run::Failed => {
             Some(format!("mig-manager failed to apply its layout {config}; see its log"))
@@ -137,6 +158,12 @@ pub fn merge_patch(node: &Node, patch: &Patch) -> Value {
             merge["metadata"]["labels"] = json!({ CONFIG_LABEL: config, STATE_LABEL: null });
             merge["metadata"]["annotations"] =
                 json!({ LAYOUT_ANNOTATION: json!(layout).to_string() });
+        }
+        // Any other value is somebody's choice, and `Resume` would not put it back.
+        Patch::Pause if label(node, PLUGIN_LABEL) != Some("true") => {}
+        Patch::Pause => merge["metadata"]["labels"] = json!({ PLUGIN_LABEL: PAUSED }),
+        Patch::Resume => {
+            merge["metadata"]["labels"] = paused_labels(node).map(|name| (name, "true")).collect()
         }
         Patch::Release => {
             merge["metadata"]["annotations"] = json!({ CORDON_ANNOTATION: null });

@@ -14,6 +14,7 @@ use gpuslice_core::catalog::{Catalog, Machine};
 use gpuslice_core::fleet::{self, Devices, Fleet};
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::reslice::Sight;
+use gpuslice_core::time::Timestamp;
 use k8s_openapi::api::core::v1::Toleration;
 
 use self::usage::{Tenant, Usage};
@@ -44,6 +45,8 @@ pub struct Viewpoint<'a> {
     pub tolerations: &'a [Toleration],
     /// Whether the ledger accounts for this reservation's devices on this node.
     pub is_claimed: &'a dyn Fn(&ReservationId, &str) -> bool,
+    /// Whether a reservation that this ledger does not account for lives on all the same.
+    pub is_kept_elsewhere: &'a dyn Fn(&ReservationId) -> bool,
 }
 
 /// What is wrong with a node's devices.
@@ -106,11 +109,28 @@ impl Inventory {
                 shareable: usage.shareable,
                 room: usage.room,
                 devices,
+                max_volumes: None,
                 on_demand,
             });
         }
         fleet.nodes.sort_by(|a, b| a.name.cmp(&b.name));
         fleet
+    }
+
+    /// The nodes of a fleet that are out of service, though nobody has cordoned or tainted them.
+    /// Those that joined after `joined_before` may still be starting their drivers.
+    pub fn broken_nodes<'a>(
+        &'a self,
+        fleet: &'a Fleet,
+        tolerations: &'a [Toleration],
+        joined_before: Timestamp,
+    ) -> impl Iterator<Item = &'a fleet::Node> {
+        let is_due = move |node: &&Node| {
+            node.metadata.creation_timestamp.is_some_and(|at| Timestamp::from(at) < joined_before)
+                && !service::is_set_apart(node, tolerations)
+        };
+        let due = self.nodes.iter().filter(is_due);
+        due.filter_map(|node| fleet.node(&node.metadata.name)).filter(|it| it.withheld.is_some())
     }
 
     pub fn nodes_of<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = &'a Node> {
@@ -159,6 +179,7 @@ impl Inventory {
                 config: label(node, mig::CONFIG_LABEL).map(String::from),
                 named: mig::named_layout(node, machine),
                 run: mig::run(node),
+                is_paused: mig::paused_labels(node).next().is_some(),
                 devices,
                 doubt: findings.doubt,
             };

@@ -5,7 +5,19 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::Toleration;
 
 use super::mig;
-use crate::objects::{Node, Taint};
+use crate::objects::{Condition, Node, Taint};
+use crate::wire::excerpt;
+
+/// EKS's node monitoring agent sets these to False for a fault that needs a reboot or a new node.
+const HEALTH_CONDITIONS: [&str; 5] = [
+    "AcceleratedHardwareReady",
+    "ContainerRuntimeReady",
+    "KernelReady",
+    "NetworkingReady",
+    "StorageReady",
+];
+/// The agent could not ask the GPUs. This can stay set on a healthy node.
+const AGENTS_OWN_TROUBLE: &str = "DCGMError";
 
 pub(super) fn obstacle(node: &Node, tolerations: &[Toleration]) -> Option<String> {
     if node.metadata.deletion_timestamp.is_some() {
@@ -21,9 +33,30 @@ pub(super) fn obstacle(node: &Node, tolerations: &[Toleration]) -> Option<String
             if is_ours { " to change its layout" } else { "" }
         ));
     }
-    let is_tolerated = |taint| tolerations.iter().any(|toleration| tolerates(toleration, taint));
-    let taint = node.spec.taints.iter().find(|taint| repels(taint) && !is_tolerated(taint))?;
+    let is_fault = |condition: &&Condition| {
+        HEALTH_CONDITIONS.contains(&condition.r#type.as_str())
+            && condition.status == "False"
+            && condition.reason != AGENTS_OWN_TROUBLE
+    };
+    if let Some(Condition { r#type, reason, message, .. }) =
+        node.status.conditions.iter().find(is_fault)
+    {
+        return Some(format!("it reports {type}=False ({reason}: {})", excerpt(message, 200)));
+    }
+    let taint = barring_taint(node, tolerations)?;
     Some(format!("it has the taint {}, which dev boxes do not tolerate", spell(taint)))
+}
+
+/// Whether someone has taken the node out of service on purpose.
+pub(super) fn is_set_apart(node: &Node, tolerations: &[Toleration]) -> bool {
+    // Kubernetes itself taints a node that is not Ready, or is short of disk or memory.
+    let is_deliberate = |taint: &Taint| !taint.key.starts_with("node.kubernetes.io/");
+    node.spec.unschedulable || barring_taint(node, tolerations).is_some_and(is_deliberate)
+}
+
+fn barring_taint<'a>(node: &'a Node, tolerations: &[Toleration]) -> Option<&'a Taint> {
+    let is_tolerated = |taint| tolerations.iter().any(|toleration| tolerates(toleration, taint));
+    node.spec.taints.iter().find(|taint| repels(taint) && !is_tolerated(taint))
 }
 
 pub(super) fn repels(taint: &Taint) -> bool {

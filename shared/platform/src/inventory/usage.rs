@@ -14,6 +14,7 @@ const MEMORY: &str = "memory";
 const PODS: &str = "pods";
 const EFA: &str = "vpc.amazonaws.com/efa";
 const HUGE_PAGES: &str = "hugepages-2Mi";
+const SCRATCH: &str = "ephemeral-storage";
 const KUBELET_DEFAULT_PODS: f64 = 110.0;
 const MIB: f64 = (1 << 20) as f64;
 
@@ -29,8 +30,8 @@ impl Tenant {
     pub(super) fn of(object: &Metadata, node: &str, viewpoint: Viewpoint<'_>) -> Self {
         match object.reservation(viewpoint.namespace) {
             Some(id) if (viewpoint.is_claimed)(&id, node) => Self::Claimed(id),
-            Some(_) => Self::Leaving,
-            None => Self::Foreign,
+            Some(id) if !(viewpoint.is_kept_elsewhere)(&id) => Self::Leaving,
+            _ => Self::Foreign,
         }
     }
 }
@@ -157,6 +158,7 @@ fn compute(amount_of: impl Fn(&str) -> f64) -> Compute {
         pods: amount_of(PODS) as u32,
         efa_cards: amount_of(EFA) as u32,
         hugepages_mib: (amount_of(HUGE_PAGES) / MIB) as u64,
+        scratch_mib: (amount_of(SCRATCH) / MIB) as u64,
     }
 }
 

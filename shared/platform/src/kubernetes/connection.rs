@@ -158,12 +158,10 @@ fn refusal(status: StatusCode, message: &str) -> Fault {
     match status {
         StatusCode::NOT_FOUND => Fault::Missing(said),
         StatusCode::CONFLICT => Fault::Conflict(said),
-        // A server that is starting says Forbidden until it has read its roles.
-        StatusCode::FORBIDDEN if said.contains(" cannot ") || said.contains("not yet ready") => {
-            Fault::Passing(said)
-        }
+        // Quotas and Pod Security give 403, admission policies 422, and webhooks 400 or any of these.
+        // What users send is checked long before, so none of these is a user's fault.
         StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::UNPROCESSABLE_ENTITY => {
-            Fault::Refused(said)
+            Fault::Denied(said)
         }
         _ => Fault::Passing(said),
     }

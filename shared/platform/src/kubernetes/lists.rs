@@ -17,6 +17,8 @@ pub struct List<'a> {
     pub of: Collection<'a>,
     /// A label selector, or nothing.
     pub labels: &'a str,
+    /// A field selector, or nothing.
+    pub fields: &'a str,
 }
 
 impl List<'_> {
@@ -56,6 +58,7 @@ impl List<'_> {
     }
 
     fn page(self, token: &str) -> String {
-        path(self.of, &[], &[("limit", PAGE), ("labelSelector", self.labels), ("continue", token)])
+        let (labels, fields) = (("labelSelector", self.labels), ("fieldSelector", self.fields));
+        path(self.of, &[], &[("limit", PAGE), labels, fields, ("continue", token)])
     }
 }

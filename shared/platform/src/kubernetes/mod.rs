@@ -22,7 +22,7 @@ use self::lists::List;
 use self::pages::Page;
 use crate::aws::Aws;
 use crate::inventory::{Inventory, TYPE_LABEL};
-use crate::objects::{Node, Pod};
+use crate::objects::{Node, ObjectEvent, Pod};
 use crate::ports::{Cluster, Collection, Fault, Kind, PodTest, Result};
 use crate::settings::Settings;
 
@@ -38,7 +38,7 @@ impl Kubernetes {
     }
 
     fn all<'a>(&'a self, kind: Kind, labels: &'a str) -> List<'a> {
-        List { connection: &self.connection, of: kind.everywhere(), labels }
+        List { connection: &self.connection, of: kind.everywhere(), labels, fields: "" }
     }
 
     /// None at all if the cluster does not serve the kind.
@@ -138,7 +138,12 @@ impl Cluster for Kubernetes {
 
     async fn list(&self, from: Collection<'_>, label: Option<&str>) -> Result<Vec<Value>> {
         let labels = label.unwrap_or_default();
-        List { connection: &self.connection, of: from, labels }.json().await
+        List { connection: &self.connection, of: from, labels, fields: "" }.json().await
+    }
+
+    async fn events(&self, namespace: &str, field: &str, value: &str) -> Result<Vec<ObjectEvent>> {
+        let (of, fields) = (Kind::EVENT.within(namespace), &format!("{field}={value}"));
+        List { connection: &self.connection, of, labels: "", fields }.json().await
     }
 
     async fn create(&self, into: Collection<'_>, object: &Value) -> Result<Value> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Fault, Result};
 use crate::inventory::Inventory;
-use crate::objects::Pod;
+use crate::objects::{ObjectEvent, Pod};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kind {
@@ -19,6 +19,8 @@ impl Kind {
     pub const NODE: Self = Self::new("v1", "nodes");
     pub const POD: Self = Self::new("v1", "pods");
     pub const SERVICE: Self = Self::new("v1", "services");
+    pub const EVENT: Self = Self::new("v1", "events");
+    pub const CSI_NODE: Self = Self::new("storage.k8s.io/v1", "csinodes");
     pub const SECRET: Self = Self::new("v1", "secrets");
     pub const CONFIG_MAP: Self = Self::new("v1", "configmaps");
     pub const NETWORK_POLICY: Self = Self::new("networking.k8s.io/v1", "networkpolicies");
@@ -67,6 +69,8 @@ pub trait Cluster {
     async fn get(&self, from: Collection<'_>, name: &str) -> Result<Option<Value>>;
     /// The objects that carry this label, whatever its value; all of them for `None`.
     async fn list(&self, from: Collection<'_>, label: Option<&str>) -> Result<Vec<Value>>;
+    /// The events of a namespace whose field has this value.
+    async fn events(&self, namespace: &str, field: &str, value: &str) -> Result<Vec<ObjectEvent>>;
     /// [`Fault::Conflict`] if the name is taken.
     async fn create(&self, into: Collection<'_>, object: &Value) -> Result<Value>;
     /// A JSON merge patch. With `metadata.resourceVersion` in it, a newer object is a conflict.

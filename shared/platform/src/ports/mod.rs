@@ -38,7 +38,11 @@ pub enum Fault {
     Unmet(Vec<usize>),
     #[error("{0}")]
     Missing(String),
-    /// The request is wrong or forbidden, and would be again.
+    /// Nothing was written: a quota, an admission rule or a missing right stands in the way. An
+    /// operator can lift it at any time, so it says nothing against what was asked for.
+    #[error("{0}")]
+    Denied(String),
+    /// The request is wrong, and would be again.
     #[error("{0}")]
     Refused(String),
 }
@@ -124,6 +128,14 @@ impl Instance {
     }
 }
 
+/// What becomes of a group's desired capacity when one of its instances is terminated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Capacity {
+    Lowered,
+    /// The group launches another, unless it had more instances than it desires.
+    Kept,
+}
+
 #[async_trait(?Send)]
 pub trait Groups {
     /// Every group of the account and region.
@@ -131,8 +143,8 @@ pub trait Groups {
     /// Why the group's latest activity failed, if it did.
     async fn launch_failure(&self, group: &str) -> Result<Option<String>>;
     async fn set_desired(&self, group: &str, desired: u32) -> Result<()>;
-    /// Terminates this very instance, and lowers its group's desired capacity by one.
-    async fn terminate(&self, instance: &str) -> Result<()>;
+    /// Terminates this very instance, and changes its group's desired capacity as given.
+    async fn terminate(&self, instance: &str, capacity: Capacity) -> Result<()>;
 }
 
 #[async_trait(?Send)]
@@ -145,6 +157,8 @@ pub trait Keys {
 pub trait Files {
     /// Stores text in S3.
     async fn put(&self, bucket: &str, key: &str, text: String) -> Result<()>;
+    /// It is no fault if there is no such object.
+    async fn delete(&self, bucket: &str, key: &str) -> Result<()>;
 }
 
 #[async_trait(?Send)]

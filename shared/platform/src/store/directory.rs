@@ -7,7 +7,7 @@ use gpuslice_core::reservation::Request;
 use gpuslice_core::time::{HOUR, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{decode, encode, key, number_of};
+use super::{decode, decode_readable, encode, key, number_of};
 use crate::item;
 use crate::ports::{Condition, Key, Result, Table, Tables, Write};
 
@@ -68,8 +68,8 @@ pub fn give_up_name(id: &ReservationId) -> Write {
     name_key(id).delete()
 }
 
-pub fn leave(request: &Request) -> Write {
-    entry_key(&request.user, request.id.short()).delete()
+pub fn leave(user: &str, id: &ReservationId) -> Write {
+    entry_key(user, id.short()).delete()
 }
 
 /// `None` if the prefix is too short to name one reservation. Fails if one is live under it.
@@ -94,12 +94,8 @@ pub async fn is_name_taken(tables: &dyn Tables, id: &ReservationId) -> Result<bo
 /// The user's entries whose short ID agrees with the prefix, as far as both go.
 pub async fn entries(tables: &dyn Tables, user: &str, prefix: &str) -> Result<Vec<Entry>> {
     let short = prefix.get(..SHORT_LENGTH).unwrap_or(prefix);
-    tables
-        .query(Table::Ledger, &user_scope(user), &format!("r#{short}"))
-        .await?
-        .iter()
-        .map(decode)
-        .collect()
+    let items = tables.query(Table::Ledger, &user_scope(user), &format!("r#{short}")).await?;
+    Ok(decode_readable(&items))
 }
 
 /// The user's live reservations whose IDs start with the prefix.

@@ -3,19 +3,31 @@
 //! Each request is an item of its own, so recording one contends with nothing. A pass removes it in
 //! the commit that applies it.
 
+use gpuslice_core::id::ReservationId;
 use gpuslice_core::lifecycle::edits::Edit;
 use gpuslice_core::reservation::Reservation;
 use gpuslice_core::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{decode, encode, key, text_of};
-use crate::ports::{Key, Result, Table, Tables, Write};
+use super::{UnknownFields, decode_keeping, encode, key, text_of};
+use crate::ports::{Fault, Key, Result, Table, Tables, Write};
 
 #[derive(Default)]
 pub struct Inbox {
     /// Each list is in order of arrival.
     pub newcomers: Vec<(Key, Reservation)>,
     pub edits: Vec<(Key, Edit)>,
+    /// The items that cannot be decoded. They stay in the inbox.
+    pub set_aside: Vec<(Key, Fault)>,
+    pub(super) unknown: Vec<(ReservationId, UnknownFields)>,
+}
+
+impl Inbox {
+    /// The key of this reservation's item, if it is set aside.
+    pub fn unreadable_newcomer(&self, id: &ReservationId) -> Option<&Key> {
+        let is_its = |name: &String| name.starts_with("1#") && name.ends_with(&format!("#{id}"));
+        self.set_aside.iter().map(|(key, _)| key).find(|key| key.range.as_ref().is_some_and(is_its))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,9 +60,15 @@ pub async fn read(tables: &dyn Tables, pool: &str) -> Result<Inbox> {
     let mut inbox = Inbox::default();
     for item in tables.query(Table::Ledger, &scope(pool), "").await? {
         let key = key(scope(pool), text_of(&item, "item"));
-        match decode(&item)? {
-            Letter::Admit(newcomer) => inbox.newcomers.push((key, *newcomer)),
-            Letter::Edit(edit) => inbox.edits.push((key, edit)),
+        match decode_keeping(&item) {
+            Ok((Letter::Admit(newcomer), unknown)) => {
+                inbox
+                    .unknown
+                    .extend((!unknown.is_empty()).then(|| (newcomer.id().clone(), unknown)));
+                inbox.newcomers.push((key, *newcomer));
+            }
+            Ok((Letter::Edit(edit), _)) => inbox.edits.push((key, edit)),
+            Err(fault) => inbox.set_aside.push((key, fault)),
         }
     }
     Ok(inbox)

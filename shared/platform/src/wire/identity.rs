@@ -24,6 +24,12 @@ pub fn senders_named(settings: &Settings, user: &str) -> Vec<String> {
     iam_users.map(|(id, _)| id.clone()).chain(sessions).collect()
 }
 
+/// The name that AWS vouches for, if the sender's ID gives one.
+pub fn name_of<'a>(settings: &'a Settings, sender: &'a str) -> Option<&'a str> {
+    let session = sender.split_once(':').map(|(_, name)| name);
+    session.or(settings.iam_users.get(sender).map(String::as_str))
+}
+
 /// `sender` is `<role ID>:<session name>` for a role, and the user's ID for an IAM user.
 pub fn check(settings: &Settings, sender: &str, user: &str) -> Result<(), Impostor> {
     let Settings { user_roles, iam_users, delegates, .. } = settings;

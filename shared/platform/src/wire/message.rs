@@ -1,12 +1,15 @@
 //! The messages of the request queue, in the shapes of every client.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::reservation::Topic;
 use gpuslice_core::time::{HOUR, SECOND};
+use regex_lite::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::excerpt;
 use crate::ports::Item;
@@ -28,7 +31,11 @@ macro_rules! reject {
 
 /// A JSON object from the queue. Nothing in it is trusted yet.
 #[derive(Clone, Debug)]
-pub struct Message(Item);
+pub struct Message {
+    fields: Item,
+    /// The fields whose values could not be read. Each is in `fields` as an empty object.
+    unreadable: BTreeSet<String>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
@@ -59,7 +66,36 @@ pub enum DiskAction {
 
 impl Message {
     pub fn parse(body: &str) -> serde_json::Result<Self> {
-        serde_json::from_str(body).map(Self)
+        match serde_json::from_str(body) {
+            Ok(fields) => Ok(Self { fields, unreadable: BTreeSet::new() }),
+            Err(_) => Self::parse_each_field(body),
+        }
+    }
+
+    /// One bad value must not hide the ID under which its sender waits for an answer.
+    fn parse_each_field(body: &str) -> serde_json::Result<Self> {
+        // Python writes NaN and Infinity, which are not JSON. 1e999 is, and is just as unusable.
+        let tokens = Regex::new(r#"("(?:[^"\\]|\\.)*")|NaN|Infinity"#).expect("a constant pattern");
+        let body = tokens.replace_all(body, |found: &Captures<'_>| {
+            found.get(1).map_or("1e999", |string| string.as_str()).to_owned()
+        });
+        let mut message = Self { fields: Item::new(), unreadable: BTreeSet::new() };
+        for (name, raw) in serde_json::from_str::<BTreeMap<String, &RawValue>>(&body)? {
+            let value = serde_json::from_str(raw.get()).unwrap_or_else(|_| {
+                message.unreadable.insert(name.clone());
+                Item::new().into()
+            });
+            message.fields.insert(name, value);
+        }
+        Ok(message)
+    }
+
+    /// A copy with only these fields.
+    pub(super) fn only(&self, names: &[&str]) -> Self {
+        let mut copy = self.clone();
+        copy.fields.retain(|name, _| names.contains(&name.as_str()));
+        copy.unreadable.retain(|name| names.contains(&name.as_str()));
+        copy
     }
 
     pub fn operation(&self) -> Operation {
@@ -94,10 +130,9 @@ impl Message {
         }
     }
 
-    /// IAM's rule for user and session names.
     pub fn user(&self) -> Result<String, Rejection> {
         let user: String = self.required("user_id")?;
-        if !is_word(&user, 64, "_+=,.@-") {
+        if !is_user_name(&user) {
             reject!(
                 "user_id '{}' is not an AWS user or session name. Use a released gpu-dev client.",
                 excerpt(&user, 64)
@@ -118,10 +153,15 @@ impl Message {
 
     /// A null counts as absent.
     pub fn raw(&self, name: &str) -> Option<&Value> {
-        self.0.get(name).filter(|value| !value.is_null())
+        self.fields.get(name).filter(|value| !value.is_null())
     }
 
     pub fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Rejection> {
+        if self.unreadable.contains(name) {
+            reject!(
+                "{name} is not a finite number or valid text, or is nested too deeply. Correct it and try again."
+            );
+        }
         let malformed = |error: serde_json::Error| {
             Rejection(format!(
                 "{name} is malformed ({}). Correct it and try again.",
@@ -163,6 +203,11 @@ impl Message {
         }
         Ok(name)
     }
+}
+
+/// IAM's rule for user and session names.
+pub fn is_user_name(text: &str) -> bool {
+    is_word(text, 64, "_+=,.@-")
 }
 
 /// Whether it has 1 to `max` ASCII letters, digits and `marks`.

@@ -55,6 +55,7 @@ impl Message {
                 duration,
                 labels,
                 policy,
+                exact: false,
             },
             github_user: self.github_name("github_user")?,
             name: self.short_text("name")?,
@@ -64,6 +65,22 @@ impl Message {
             group,
             client,
         })
+    }
+
+    /// The message without its options, if it is part of a multinode group. A part whose options are
+    /// refused can then still be matched with the other parts.
+    pub fn bare_part(&self) -> Option<Self> {
+        let asked = [
+            "user_id",
+            "github_user",
+            "version",
+            "gpu_type",
+            "gpu_count",
+            "duration_hours",
+            "node_labels",
+        ];
+        let group = ["is_multinode", "master_reservation_id", "node_index", "total_nodes"];
+        (self.flag("is_multinode") == Ok(true)).then(|| self.only(&[&asked[..], &group].concat()))
     }
 
     fn client(&self) -> Result<Client, Rejection> {
@@ -194,7 +211,7 @@ impl Message {
         Ok(self.optional(name)?.unwrap_or(false))
     }
 
-    fn short_text(&self, name: &str) -> Result<Option<String>, Rejection> {
+    pub fn short_text(&self, name: &str) -> Result<Option<String>, Rejection> {
         let text = self.optional::<String>(name)?.filter(|text| !text.is_empty());
         if text
             .as_ref()

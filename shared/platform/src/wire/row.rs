@@ -257,6 +257,14 @@ fn disk_name(reservation: &Reservation) -> Option<&str> {
     }
 }
 
+/// What ends the row of a reservation whose ledger entry cannot be read.
+pub fn ended_unread(ending: &Ending) -> Item {
+    let mut row =
+        item! { "status": outcome_name(ending.outcome), STATUS_LINE: text(&ending.reason) };
+    row.extend(ended(ending));
+    without_nulls(row)
+}
+
 fn ended(ending: &Ending) -> Item {
     item! {
         "reservation_ended": time(ending.at),

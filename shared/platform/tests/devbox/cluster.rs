@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuslice_platform::inventory::Inventory;
-use gpuslice_platform::objects::Pod;
+use gpuslice_platform::objects::{ObjectEvent, Pod};
 use gpuslice_platform::ports::{Cluster, Collection, Fault, PodTest, Result};
 use serde_json::Value;
 
@@ -127,6 +127,10 @@ impl Cluster for Namespace {
 
     async fn list(&self, _: Collection<'_>, _: Option<&str>) -> Result<Vec<Value>> {
         unreachable!("making a box lists nothing")
+    }
+
+    async fn events(&self, _: &str, _: &str, _: &str) -> Result<Vec<ObjectEvent>> {
+        unreachable!("making a box reads no events")
     }
 
     async fn logs(&self, _: &str, _: &str, _: &str, _: u32) -> Result<String> {

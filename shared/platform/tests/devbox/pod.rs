@@ -29,8 +29,27 @@ fn whole_node_gets_its_devices_efa_and_huge_pages() {
     };
     assert_eq!(container["resources"]["requests"], with("43000m", "460000Mi"));
     assert_eq!(container["resources"]["limits"], with("72500m", "500000Mi"));
-    assert_eq!(variable(&container, "MAX_JOBS"), "72");
+    assert_eq!(variable(&container, "OMP_NUM_THREADS"), "72");
     assert_eq!(variable(&container, "NVIDIA_VISIBLE_DEVICES"), Value::Null);
+}
+
+#[test]
+fn box_is_held_to_its_share_of_scratch_space() {
+    let container = Case::new().with(|case| case.placement.requests.scratch_mib = 9000).container();
+
+    let resources = &container["resources"];
+    assert_eq!(
+        ["requests", "limits"].map(|side| &resources[side]["ephemeral-storage"]),
+        ["9000Mi"; 2]
+    );
+}
+
+#[test]
+fn builds_run_no_more_compilers_than_the_box_has_cpus_and_memory_for() {
+    for (memory_limit_mib, jobs) in [(500_000, "43"), (20_000, "4"), (1000, "1")] {
+        let case = Case::new().with(|case| case.placement.memory_limit_mib = memory_limit_mib);
+        assert_eq!(variable(&case.container(), "MAX_JOBS"), jobs);
+    }
 }
 
 #[test]
@@ -152,5 +171,5 @@ fn missing_image_setting_is_named() {
 
     let fault = case.provision(&Namespace::default()).unwrap_err();
 
-    assert!(matches!(fault, Fault::Refused(text) if text.contains("GPUSLICE_IMAGE")));
+    assert!(matches!(fault, Fault::Denied(text) if text.contains("GPUSLICE_IMAGE")));
 }

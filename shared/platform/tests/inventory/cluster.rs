@@ -12,6 +12,8 @@ pub const GPU: &str = "nvidia.com/gpu";
 /// The one reservation that the ledger accounts for.
 pub const CLAIMED: &str = "aaaaaaaa";
 pub const UNCLAIMED: &str = "bbbbbbbb";
+/// Another pool's ledger has it, or its entry is set aside.
+pub const KEPT_ELSEWHERE: &str = "cccccccc";
 
 pub type Pairs<'a> = &'a [(&'a str, &'a str)];
 
@@ -92,6 +94,7 @@ impl Cluster {
             namespace: "gpu-dev",
             tolerations: &slim::<Vec<_>>(&tolerations).unwrap(),
             is_claimed: &|id, node| id.as_str() == CLAIMED && node == "node",
+            is_kept_elsewhere: &|id| id.as_str() == KEPT_ELSEWHERE,
         };
         let pool = &self.inventory.nodes[0].metadata.labels["GpuType"];
         self.inventory.fleet(self.catalog.machine(pool).unwrap(), viewpoint)

@@ -9,6 +9,8 @@ const CONFIG: &str = "nvidia.com/mig.config";
 const STATE: &str = "nvidia.com/mig.config.state";
 const STRATEGY: &str = "nvidia.com/mig.strategy";
 const PRODUCT: &str = "nvidia.com/gpu.product";
+const MANAGER: (&str, &str) = ("nvidia.com/gpu.deploy.mig-manager", "true");
+const PLUGIN: &str = "nvidia.com/gpu.deploy.device-plugin";
 const ON_DEMAND: (&str, &str) = ("gpuslice/slicing", "on-demand");
 
 fn h100(labels: Pairs<'_>, resources: Pairs<'_>) -> Cluster {
@@ -86,8 +88,9 @@ fn unhealthy_device_is_not_counted() {
 #[test]
 fn node_whose_labels_and_devices_disagree_is_withheld_with_the_reason() {
     let whole: Pairs<'_> = &[(GPU, "8")];
-    let cases: [(Pairs<'_>, Pairs<'_>, &str); 16] = [
+    let cases: [(Pairs<'_>, Pairs<'_>, &str); 17] = [
         (&[(STATE, "pending")], whole, "is applying"),
+        (&[(STATE, "success"), (PLUGIN, "paused-for-mig-change")], whole, "plugin is paused"),
         (&[(STATE, "rebooting")], whole, "rebooting"),
         (&[(STATE, "failed"), (CONFIG, "odd")], whole, "failed to apply its layout odd"),
         (&[(PRODUCT, "NVIDIA-H100-MIG-INVALID")], whole, "invalid under the single strategy"),
@@ -131,16 +134,23 @@ fn node_is_sliced_on_demand_only_where_that_is_allowed_and_can_work() {
     let strategy = |cluster: Cluster| cluster.node().on_demand;
 
     assert_eq!(strategy(h100(&[], whole)), None);
-    assert_eq!(strategy(h100(&[ON_DEMAND], whole)), Some(Strategy::Mixed));
-    assert_eq!(strategy(h100(&[ON_DEMAND, (STRATEGY, "single")], whole)), Some(Strategy::Single));
+    assert_eq!(strategy(h100(&[ON_DEMAND, MANAGER], whole)), Some(Strategy::Mixed));
     assert_eq!(
-        strategy(a100(&[ON_DEMAND, ("gpuslice/allow-reset", "true")])),
+        strategy(h100(&[ON_DEMAND, MANAGER, (STRATEGY, "single")], whole)),
+        Some(Strategy::Single)
+    );
+    assert_eq!(
+        strategy(a100(&[ON_DEMAND, MANAGER, ("gpuslice/allow-reset", "true")])),
         Some(Strategy::Mixed)
     );
     for (cluster, cause) in [
-        (a100(&[ON_DEMAND]), "gpuslice/allow-reset=true"),
-        (h100(&[ON_DEMAND, (STRATEGY, "none")], whole), "offers no slices"),
-        (h100(&[ON_DEMAND], whole).pod(pod(&[("nvidia.com/gpu.shared", "1")])), "another workload"),
+        (h100(&[ON_DEMAND], whole), "runs no mig-manager"),
+        (a100(&[ON_DEMAND, MANAGER]), "gpuslice/allow-reset=true"),
+        (h100(&[ON_DEMAND, MANAGER, (STRATEGY, "none")], whole), "offers no slices"),
+        (
+            h100(&[ON_DEMAND, MANAGER], whole).pod(pod(&[("nvidia.com/gpu.shared", "1")])),
+            "another workload",
+        ),
     ] {
         cluster.assert_noted(cause);
         assert_eq!(strategy(cluster), None);

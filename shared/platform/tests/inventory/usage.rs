@@ -55,6 +55,24 @@ fn our_pod_counts_once_and_only_our_namespace_is_believed() {
 }
 
 #[test]
+fn our_pod_that_another_ledger_keeps_is_not_about_to_leave() {
+    assert_eq!(held(&h100().pod(ours(KEPT_ELSEWHERE, pod(&[(GPU, "2")])))), (2, 0));
+}
+
+#[test]
+fn node_with_a_hardware_fault_is_withheld_but_not_for_its_monitors_own_trouble() {
+    let reporting = |reason| {
+        let fault =
+            json!({ "type": "AcceleratedHardwareReady", "status": "False", "reason": reason });
+        let conditions = json!([{ "type": "Ready", "status": "True" }, fault]);
+        Cluster::of(with(node("h100", &[], &[(GPU, "8")]), "status/conditions", conditions))
+    };
+
+    reporting("NvidiaXID79Error").assert_withheld("NvidiaXID79Error");
+    assert_eq!(reporting("DCGMError").node().withheld, None);
+}
+
+#[test]
 fn quantities_are_read_in_every_notation() {
     for (cpu, memory, left) in [
         ("100m", "1Gi", (99_900, 999 * 1024)),

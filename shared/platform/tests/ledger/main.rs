@@ -1,42 +1,15 @@
 //! Stored data opens whole. Never edit a `format-*.json`: it is what a release wrote.
 
-use std::rc::Rc;
+mod damage;
+mod dump;
 
-use async_trait::async_trait;
 use gpuslice_core::disk::Disk;
 use gpuslice_core::layout::declared::Declaration;
-use gpuslice_platform::ports::{Fault, Item, Key, Result, Table, Tables, Write};
-use gpuslice_platform::store::{Store, decode, directory, inbox};
+use gpuslice_platform::ports::Fault;
+use gpuslice_platform::store::{FORMAT, Part, Record, decode, directory, inbox};
 use serde_json::{Value, json};
 
-struct Dump(Vec<Item>);
-
-#[async_trait(?Send)]
-impl Tables for Dump {
-    async fn get(&self, key: Key) -> Result<Option<Item>> {
-        let found = self.query(key.table, &key.hash, "").await?;
-        Ok(found.into_iter().find(|item| item["item"].as_str() == key.range.as_deref()))
-    }
-
-    async fn query(&self, _: Table, scope: &str, prefix: &str) -> Result<Vec<Item>> {
-        let matches = |item: &&Item| {
-            item["scope"] == scope && item["item"].as_str().unwrap().starts_with(prefix)
-        };
-        Ok(self.0.iter().filter(matches).cloned().collect())
-    }
-
-    async fn scan(&self, _: Table) -> Result<Vec<Item>> {
-        Ok(self.0.clone())
-    }
-
-    async fn write(&self, _: Vec<Write>) -> Result<()> {
-        panic!("opening a ledger writes nothing")
-    }
-}
-
-fn format_1() -> Dump {
-    Dump(serde_json::from_str(include_str!("format-1.json")).unwrap())
-}
+use self::dump::Dump;
 
 /// Whether everything in `stored` is in `opened`, which may have gained fields.
 fn is_kept(stored: &Value, opened: &Value) -> bool {
@@ -56,8 +29,8 @@ fn is_kept(stored: &Value, opened: &Value) -> bool {
 
 #[tokio::test]
 async fn format_1_opens_whole() {
-    let dump = Rc::new(format_1());
-    let pools = Store::new(dump.clone()).load_all().await.unwrap();
+    let dump = Dump::format_1();
+    let pools = dump.store().load_all().await.unwrap().pools;
     let mut opened = Vec::new();
     for (pool, snapshot) in &pools {
         let (ledger, inbox) = (&snapshot.ledger, inbox::read(&*dump, pool).await.unwrap());
@@ -69,7 +42,7 @@ async fn format_1_opens_whole() {
     }
 
     let mut checked = 0;
-    for item in dump.0.iter().filter(|item| item.contains_key("body")) {
+    for item in dump.items.borrow().iter().filter(|item| item.contains_key("body")) {
         let mut stored: Value = decode(item).unwrap();
         let by_itself = match item["scope"].as_str().unwrap().split('#').next().unwrap() {
             "name" => json!(decode::<directory::Listing>(item).unwrap()),
@@ -91,10 +64,35 @@ async fn format_1_opens_whole() {
 
 #[tokio::test]
 async fn a_later_format_is_refused_by_name() {
-    let mut dump = format_1();
-    dump.0.iter_mut().for_each(|item| drop(item.insert("format".into(), 2.into())));
+    let dump = Dump::format_1();
+    dump.change("pools", "h100", |head| head["format"] = (FORMAT + 1).into());
 
-    let refusal = Store::new(Rc::new(dump)).load("h100").await.unwrap_err();
+    let mut ledgers = dump.store().load_all().await.unwrap();
 
-    assert!(matches!(refusal, Fault::Refused(why) if why.contains("has format 2")));
+    let refusal = ledgers.unreadable.remove("h100").unwrap();
+    assert!(
+        matches!(refusal, Fault::Refused(why) if why.contains("deploy the release that wrote it"))
+    );
+    assert!(ledgers.pools.contains_key("t4"));
+}
+
+#[tokio::test]
+async fn fields_of_a_later_release_outlast_a_rewrite() {
+    let dump = Dump::format_1();
+    let (entry, letter) = ("r#07af9018", "1#");
+    dump.change_body("pools", "h100", |head| head["agenda"]["later"] = 1.into());
+    dump.change_body("pool#h100", entry, |body| body["reservation"]["request"]["later"] = 2.into());
+    dump.change_body("inbox#h100", letter, |body| body["admit"]["later"] = 3.into());
+    let store = dump.store();
+    let (snapshot, inbox) = store.load_with_inbox("h100").await.unwrap();
+
+    let mut part = Part::default();
+    for reservation in snapshot.ledger.reservations.values().chain([&inbox.newcomers[0].1]) {
+        part.record(Record::Reservation(reservation.id(), Some(reservation)));
+    }
+    store.commit(&snapshot, snapshot.ledger.clone(), vec![part]).await.unwrap();
+
+    assert_eq!(dump.body("pools", "h100")["agenda"]["later"], 1);
+    assert_eq!(dump.body("pool#h100", entry)["reservation"]["request"]["later"], 2);
+    assert_eq!(dump.body("pool#h100", "r#46a3e640")["reservation"]["later"], 3);
 }

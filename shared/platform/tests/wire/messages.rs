@@ -2,10 +2,10 @@ use gpuslice_core::catalog::Policy;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::reservation::{DiskWish, Options, Topic};
 use gpuslice_core::time::{HOUR, MINUTE};
-use gpuslice_platform::wire::message::{DiskAction, Operation, Wish};
+use gpuslice_platform::wire::message::{DiskAction, Message, Operation, Wish};
 use serde_json::json;
 
-use crate::{message, request, reserve};
+use crate::{ID, message, request, reserve};
 
 #[test]
 fn every_operation_of_the_cli_and_the_sdk_is_understood() {
@@ -40,6 +40,20 @@ fn every_operation_of_the_cli_and_the_sdk_is_understood() {
         assert_eq!(message(json!({ "action": action })).operation(), Operation::Disk(expected));
     }
     assert_eq!(reserve(json!({})).operation(), Operation::Reserve);
+}
+
+#[test]
+fn a_value_that_cannot_be_read_hides_no_id_and_is_named() {
+    let deep = "[".repeat(50_000) + &"]".repeat(50_000);
+    for value in ["NaN", "-Infinity", "1e999", &deep, r#""\ud800""#] {
+        let body = format!(r#"{{"hours": {value}, "name": "NaN", "reservation_id": "{ID}"}}"#);
+
+        let message = Message::parse(&body).unwrap();
+
+        assert_eq!(message.id(), ID.parse().ok());
+        assert_eq!(message.optional("name"), Ok(Some("NaN".to_owned())));
+        assert!(message.optional::<f64>("hours").unwrap_err().0.starts_with("hours is not"));
+    }
 }
 
 #[test]

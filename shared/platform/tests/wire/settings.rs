@@ -38,6 +38,21 @@ fn a_bad_value_names_its_variable() {
 }
 
 #[test]
+fn a_limit_applies_by_name_then_by_the_longest_pattern() {
+    let limits = settings(&[("GPUSLICE_GPU_LIMITS", "*=1,vision-*=24,vision-lead=40")]).unwrap();
+
+    let users = ["bo", "vision-ada", "vision-lead"];
+    assert_eq!(users.map(|user| limits.gpu_limit(user)), [1.0, 24.0, 40.0].map(Some));
+}
+
+#[test]
+fn a_limit_that_could_limit_nobody_is_refused() {
+    for limit in ["*-lead=1", "ada lovelace=1", "ada=NaN", "ada=-1", "ada=inf"] {
+        assert!(settings(&[("GPUSLICE_GPU_LIMITS", limit)]).is_err(), "{limit}");
+    }
+}
+
+#[test]
 fn a_file_reads_the_same_with_any_byte_order_mark() {
     let utf16 = "\u{feff}skus: é".encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in ["skus: é".into(), "\u{feff}skus: é".into(), utf16] {

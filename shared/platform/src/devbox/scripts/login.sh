@@ -17,6 +17,9 @@ unset SHLVL
 if [ -t 1 ]; then
     "$BOX_TOOLS/cat" "$BOX_FILES/message"
     if ends=$(end_time); then echo "It ends at $ends."; fi
+    if [ -n "${GPU_DEV_SCRATCH_MIB:-}" ]; then
+        echo "Outside its disk it can hold $((GPU_DEV_SCRATCH_MIB / 1024)) GiB of files. More would end it."
+    fi
     echo
 fi
 exec "$SHELL" -l

@@ -1,0 +1,92 @@
+//! Puts together the fleet that a pool is planned on.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use gpuslice_core::catalog::Machine;
+use gpuslice_core::fleet::Fleet;
+use gpuslice_core::id::ReservationId;
+use gpuslice_core::ledger::Ledger;
+use gpuslice_core::reservation::Reservation;
+use gpuslice_core::time::{MINUTE, Timestamp};
+use gpuslice_platform::inventory::{Inventory, Viewpoint};
+
+use crate::Service;
+
+/// How many disks each node can attach, and until when that is believed. A node's limit hardly
+/// ever changes, and the scheduler turns away a box that a stale one lets through.
+#[derive(Default)]
+pub(crate) struct VolumeLimits(RefCell<(BTreeMap<String, u32>, Timestamp)>);
+
+impl Service {
+    /// `ledgers` are versions of the pool's ledger, the newest last. A pod that any of them claims
+    /// is left for the planner to count.
+    pub async fn fleet(
+        &self,
+        inventory: &Inventory,
+        machine: &Machine,
+        ledgers: &[&Ledger],
+    ) -> Fleet {
+        let is_claimed = |id: &_, node: &_| ledgers.iter().any(|it| it.is_claimed(id, node));
+        let has_unclaimed = RefCell::new(false);
+        let mut fleet = self.fleet_as_seen(inventory, machine, &is_claimed, &|_| {
+            has_unclaimed.replace(true);
+            false
+        });
+        // Such a pod is usually on its way out. But it goes on if its node has moved here from
+        // another pool, or if its entry is set aside.
+        if has_unclaimed.into_inner() {
+            let all = self.store.load_all().await.ok().filter(|all| all.unreadable.is_empty());
+            let is_kept = |id: &ReservationId| {
+                all.as_ref().is_none_or(|all| {
+                    all.pools.iter().any(|(pool, snapshot)| {
+                        snapshot.ledger.set_aside.reservations.contains_key(id.short())
+                            || *pool != machine.name
+                                && snapshot.ledger.reservations.contains_key(id)
+                    })
+                })
+            };
+            fleet = self.fleet_as_seen(inventory, machine, &is_claimed, &is_kept);
+        }
+        if ledgers.last().is_some_and(|it| it.reservations.values().any(Reservation::seeks_disk)) {
+            self.refresh_volume_limits().await;
+            let limits = &self.volume_limits.0.borrow().0;
+            fleet
+                .nodes
+                .iter_mut()
+                .for_each(|node| node.max_volumes = limits.get(&node.name).copied());
+        }
+        fleet
+    }
+
+    /// The pool's nodes with no regard to any ledger, for those who ask only what state they are in.
+    pub fn nodes_of(&self, inventory: &Inventory, machine: &Machine) -> Fleet {
+        self.fleet_as_seen(inventory, machine, &|_, _| false, &|_| false)
+    }
+
+    fn fleet_as_seen(
+        &self,
+        inventory: &Inventory,
+        machine: &Machine,
+        is_claimed: &dyn Fn(&ReservationId, &str) -> bool,
+        is_kept_elsewhere: &dyn Fn(&ReservationId) -> bool,
+    ) -> Fleet {
+        let (catalog, namespace, tolerations) =
+            (&self.catalog, &self.settings.namespace, self.template.tolerations());
+        inventory.fleet(
+            machine,
+            Viewpoint { catalog, namespace, tolerations, is_claimed, is_kept_elsewhere },
+        )
+    }
+
+    async fn refresh_volume_limits(&self) {
+        if self.now() >= self.volume_limits.0.borrow().1 {
+            match self.volumes().attachment_limits().await {
+                Ok(limits) => drop(self.volume_limits.0.replace((limits, self.now() + MINUTE))),
+                Err(fault) => {
+                    tracing::warn!(%fault, "the nodes' volume limits keep their last values")
+                }
+            }
+        }
+    }
+}
