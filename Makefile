@@ -13,10 +13,10 @@ PYTHON = PYTHONPATH='$(CURDIR)/tests' '$(RUNNER)/python'
 PYTEST = $(PYTHON) -m pytest
 RUN_SANDBOX = $(PYTHON) -m sandbox --directory '$(SANDBOX)' --profile '$(PROFILE)'
 
-.PHONY: help demo tools build up invoke down test test-rust test-e2e lint
+.PHONY: help demo tools build up invoke down test test-rust test-e2e test-upgrade precompile lint
 
 help: ## List the targets
-	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: tools build ## Walk through the main job with the stock client
 	@$(RUN_SANDBOX) demo
@@ -37,11 +37,11 @@ invoke: ## Run one function once: FN=availability-updater EVENT=events/asg-launc
 down: ## Stop the sandbox
 	@$(RUN_SANDBOX) down
 
-test: test-rust test-e2e ## Run every test
+test: test-rust test-e2e test-upgrade ## Run every test
 ifeq ($(shell id -u),0)
-	$(MAKE) test-box
+	$(MAKE) test-box test-image
 else
-	@echo "Skipped test-box: it runs a real kubelet and containerd, which need root."
+	@echo "Skipped test-box and test-image: a real kubelet, containerd and buildah need root."
 endif
 
 test-rust: ## Run the Rust tests
@@ -49,6 +49,14 @@ test-rust: ## Run the Rust tests
 
 test-e2e: tools build ## Run the end-to-end tests [TESTS='tests/e2e -k multinode']
 	SANDBOX_PROFILE='$(PROFILE)' $(PYTEST) $(TESTS)
+
+test-upgrade: tools build ## Carry on from what the last release stored
+	SANDBOX_PROFILE='$(PROFILE)' $(PYTEST) tests/upgrade
+
+# It writes only to caches, so it can run beside the tests.
+precompile: tools ## Compile the last release and the release builds, which later tests need
+	$(PYTHON) -m upgrade.release
+	@$(MANAGE) compile
 
 lint: ## Check formatting, lints and types
 	cargo fmt --all --check

@@ -205,6 +205,13 @@ class Service:
         text = log.read_bytes()[self._log_starts.get(log, 0) :] if log.exists() else b""
         return text.decode(errors="replace")
 
+    def metric(self, name: str) -> float:
+        """Runs a sweep, and returns what it last measured under this name."""
+        self.sweep()
+        lines = self.log("reservation-expiry").splitlines()
+        measured = [json.loads(line) for line in lines if '"_aws"' in line]
+        return float([record[name] for record in measured if name in record][-1])
+
     def kubernetes_requests(self) -> list[Json]:
         """The functions' requests during this test, from the API server's audit log."""
         return [json.loads(line) for line in self.log("audit").split("\n")[:-1]]
@@ -276,6 +283,13 @@ class Service:
         )
         assert row["status"] == status, row
         return row
+
+    def wait_detail(self, reservation_id: str, status: str, text: str) -> Json:
+        """Waits until the row has this status, with the text in its status line."""
+        return self.wait_row(
+            reservation_id,
+            lambda row: row["status"] == status and text in row["current_detailed_status"],
+        )
 
     def wait_statuses(self, *, sweeping: bool = False, **counts: int) -> None:
         """Waits until the table holds just so many rows of each status."""

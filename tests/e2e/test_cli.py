@@ -172,8 +172,19 @@ def test_maintenance_refuses_a_type_and_its_slices_until_it_is_off(service):
     assert "h100-mig-1g" in gpuslice(service, "maintenance").stdout
     refused = gpuslice(service, "reserve", "h100-mig-1g", "--no-disk", code=1)
     assert "under maintenance: [new] driver" in refused.stderr
+    assert service.availability()["h100-mig-1g"]["maintenance"]
     assert gpuslice_json(service, "maintenance", "off", "h100") == []
+    assert "maintenance" not in service.availability()["h100-mig-1g"]
     service.reserve("h100-mig-1g")
+
+
+def test_an_operators_cancel_says_who_and_why(service):
+    service.start(fleet.node("a", "t4"))
+    box = service.reserve("t4", user="bob")
+
+    gpuslice(service, "cancel", box, "--user", "bob", "--reason", "the node needs a reboot")
+
+    assert service.row(box)["failure_reason"] == "Cancelled by alice: the node needs a reboot"
 
 
 def test_usage_counts_the_time_held_inside_the_window(service):

@@ -52,7 +52,7 @@ def test_some_commands_need_no_deployment_and_survive_a_closed_pipe(offline, arg
 @pytest.mark.parametrize(
     ("args", "variables", "cause"),
     [
-        ("fleet", {}, "Set AWS_REGION"),
+        ("fleet", {}, "set AWS_REGION"),
         ("queue", {"AWS_REGION": aws.REGION}, "cannot sign in to AWS"),
         ("settings check", {"GPUSLICE_GRACE_SECONDS": "soon"}, "GPUSLICE_GRACE_SECONDS"),
         ("settings check", {"GPUSLICE_POD_OVERLAY": "absent.yaml"}, "absent.yaml"),

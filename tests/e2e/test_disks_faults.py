@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from e2e.command import gpuslice
 from e2e.disks import CLAIM, SNAPSHOT, Disks
 from sandbox import aws, fleet
 from sandbox.instance import NAMESPACE
@@ -58,6 +59,94 @@ def test_a_failed_snapshot_keeps_the_volume_and_blocks_nobody_else(service, disk
     service.wait_status(waiter, "active")
     assert disks.read(waiter) == "new"
     disks.wait_for_count(SNAPSHOT, 2)
+
+
+def test_one_throttled_poll_discards_no_snapshot(service, disks):
+    disks.steer("snapshots", "throttle")
+    disks.steer("snapshot-delay", 4)
+
+    disks.fill(None, "kept")
+
+    [snapshot] = disks.names(SNAPSHOT)
+    made = [
+        request["objectRef"]
+        for request in service.kubernetes_requests()
+        if request["verb"] == "create"
+    ]
+    assert {it["name"] for it in made if it["resource"] == "volumesnapshots"} == {snapshot}
+    assert "SnapshotsFailed" not in service.log("reservation-processor")
+
+
+def test_a_listing_that_cannot_be_deleted_blocks_no_prune(service, disks):
+    disks.fill("work", "purged")
+    bucket, key = disks.row("work")["latest_snapshot_content_s3"].split("/", 3)[2:]
+    service.aws.client("s3").delete_object(Bucket=bucket, Key=key)
+    service.aws.client("s3").delete_bucket(Bucket=bucket)
+    disks.ask("delete_disk", disk_name="work")
+
+    turn_back_the_ledger(service, days=30)
+
+    service.wait("the purge", lambda: not disks.row("work"), sweeping=True)
+    assert disks.names(SNAPSHOT) == []
+    assert "is left behind" in service.log("reservation-expiry")
+
+
+def test_a_volume_over_the_quota_shows_that_cause_and_gives_its_gpus_back(service, disks):
+    settings = {"GPUSLICE_IMAGE_PULL_SECONDS": "1", "GPUSLICE_UNSCHEDULABLE_SECONDS": "5"}
+    service.sandbox.start_functions(settings, schedules=False)
+    disks.steer("volumes", "over-quota")
+    stuck = disks.reserve(count=4, until="preparing")
+
+    service.wait_detail(stuck, "queued", "VolumeLimitExceeded")
+
+    disks.steer("volumes", "work")
+    service.wait_status(stuck, "active")
+
+
+def test_a_box_with_a_disk_waits_for_a_free_attachment_and_one_without_starts(service, disks):
+    driver = {"name": "ebs.csi.aws.com", "nodeID": "i-0", "allocatable": {"count": 1}}
+    head = {"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": {"name": "t4-a"}}
+    service.kube.create(head | {"spec": {"drivers": [driver]}})
+    first = disks.reserve(hours=3)
+
+    second = disks.reserve(user="bob", until="queued")
+    service.reserve("t4", user="cy")
+
+    row = service.wait_detail(second, "queued", "can attach no more disks")
+    assert float(row["estimated_wait_minutes"]) == pytest.approx(180, abs=4)
+    service.cancel(first)
+    service.wait_status(second, "active")
+
+
+def test_a_deleted_snapshot_is_named_at_once_with_the_way_back_to_an_older_one(service, disks):
+    disks.fill("work", "older")
+    [older] = disks.names(SNAPSHOT)
+    disks.fill("work", "newer")
+    [newer] = set(disks.names(SNAPSHOT)) - {older}
+    service.kube.delete(SNAPSHOT, newer, NAMESPACE)
+
+    reason = service.row(disks.reserve("work", until="failed"))["failure_reason"]
+
+    assert "Disk 'work'" in reason
+    disks.wait_at_rest("work")
+    gpuslice(service, *reason.partition("run: gpuslice ")[2].split())
+    assert disks.read(disks.reserve("work")) == "older"
+
+
+def test_a_deleted_claim_is_no_silent_rollback(service, disks):
+    disks.fill(None, "saved")
+    disks.wait_for_count(CLAIM, 0)
+    box = disks.reserve()
+    disks.write(box, "lost")
+
+    service.kube.delete(CLAIM, namespace=NAMESPACE)
+    service.wait_row(box, lambda row: "copy it elsewhere" in row.get("warning", ""), sweeping=True)
+    service.cancel(box)
+    disks.wait_at_rest()
+
+    again = disks.reserve()
+    assert disks.read(again) == "saved"
+    assert "lacks what was written" in service.row(again)["current_detailed_status"]
 
 
 def test_a_lost_node_loses_no_data(service, disks):
@@ -132,9 +221,9 @@ def test_a_deleted_disk_is_purged_on_its_day_but_for_what_a_clone_keeps(service,
     service.wait("the purge", lambda: not disks.row("work"), sweeping=True)
 
     disks.wait_for_count("VolumeSnapshotContent", 1)
-    assert (
-        service.aws.client("s3").get_object(Bucket=listing[2], Key=listing[3])["Body"].read() == b""
-    )
+    assert not service.aws.client("s3").list_objects_v2(Bucket=listing[2], Prefix=listing[3])[
+        "KeyCount"
+    ]
     assert disks.read(disks.reserve("copy")) == "cloned"
 
 

@@ -58,7 +58,9 @@ def test_nobody_can_change_anothers_reservation(service, claimed_user):
     )
 
     service.settle()
-    assert (service.row(reservation), service.box_files(reservation)) == before
+    answers = ("extension_error", "add_user_error")
+    row = {name: value for name, value in service.row(reservation).items() if name not in answers}
+    assert (row, service.box_files(reservation)) == before
     assert len(service.pods_ever_created()) == 1
 
 
@@ -111,3 +113,34 @@ def test_a_limit_holds_against_requests_that_race_in_two_pools(service):
     service.deliver_at_once([messages.reserve(sku) for sku in 4 * ["t4", "h100"]])
 
     service.wait_statuses(active=3, failed=5)
+
+
+def test_a_limit_holds_when_a_group_id_is_used_again_in_another_pool(service):
+    service.start(settings={"GPUSLICE_GPU_LIMITS": "ali*=16"})
+    held, again = messages.multinode(2, "h100"), messages.multinode(2, "h200")
+    service.deliver(*held)
+
+    service.deliver(again[0] | {"master_reservation_id": held[0]["master_reservation_id"]})
+
+    assert "limit" in service.wait_status(again[0]["reservation_id"], "failed")["failure_reason"]
+
+
+def test_a_user_whose_limit_is_now_0_cannot_extend(service):
+    service.start(fleet.node("a", "t4"))
+    box = service.reserve("t4")
+    service.sandbox.start_functions({"GPUSLICE_GPU_LIMITS": "alice=0"}, schedules=False)
+
+    service.send(messages.extend(box, 1))
+
+    row = service.wait_row(box, lambda row: "Your limit is 0" in row.get("extension_error", ""))
+    assert row["duration_hours"] == 2
+
+
+def test_a_collaborators_extension_is_answered_and_changes_nothing(service):
+    service.start(fleet.node("a", "t4"))
+    box = service.reserve("t4")
+
+    service.deliver(messages.extend(box, 1, user="bob"))
+
+    row = service.wait_row(box, lambda row: "Only its owner" in row.get("extension_error", ""))
+    assert row["duration_hours"] == 2

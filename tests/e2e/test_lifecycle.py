@@ -93,21 +93,19 @@ def test_an_expiry_warning_reaches_the_row_and_the_box(service, minutes_left, wa
     service.wait_row(reservation, lambda row: "warning" not in row and box_knows(row))
 
 
-def test_an_image_that_cannot_be_pulled_fails_with_its_name(service):
-    service.start(
-        steered_node("pods", "image-pull-failure"), settings={"GPUSLICE_IMAGE_PULL_SECONDS": "1"}
-    )
+def test_an_image_that_cannot_be_pulled_fails_with_its_name_and_blames_no_node(service):
+    service.start(fleet.node("a", "h100"), settings={"GPUSLICE_IMAGE_PULL_SECONDS": "1"})
 
-    reservation = service.reserve(dockerimage="example.invalid/typo:1", until="failed")
+    reservation = service.reserve(dockerimage="example.invalid/missing:1", until="failed")
 
-    assert "example.invalid/typo:1" in service.row(reservation)["failure_reason"]
+    assert "example.invalid/missing:1" in service.row(reservation)["failure_reason"]
     assert_all_is_released(service)
 
 
-def test_a_box_that_is_never_ready_fails_at_its_deadline(service):
+def test_an_image_that_is_never_ready_fails_at_its_deadline(service):
     service.start(steered_node("pods", "never-ready"), settings={"GPUSLICE_PREPARING_SECONDS": "3"})
 
-    row = service.row(service.reserve(until="failed"))
+    row = service.row(service.reserve(dockerimage="example.invalid/mine:1", until="failed"))
 
     assert "not ready" in row["failure_reason"]
     assert "launched_at" not in row

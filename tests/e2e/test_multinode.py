@@ -116,3 +116,13 @@ def test_members_can_have_their_ranks_in_their_names_as_they_do_on_eks(service):
     service.send(messages.cancel(ids(group)[0]))
     service.wait_statuses(cancelled=2)
     service.wait_until_nothing_is_left()
+
+
+def test_a_refused_part_fails_its_group_at_once_with_the_real_cause(service):
+    service.start(settings={"GPUSLICE_GROUP_SECONDS": "3600"})
+    zero, one = messages.multinode(2)
+
+    service.deliver(zero | {"no_persistent_disk": False, "disk_name": "no such/disk"}, one)
+
+    own, peers = (service.wait_status(it["reservation_id"], "failed") for it in (zero, one))
+    assert own["failure_reason"] in peers["failure_reason"]

@@ -3,6 +3,8 @@
 import json
 import uuid
 
+import pytest
+
 from e2e import messages
 from sandbox import fleet
 
@@ -161,3 +163,13 @@ def test_a_message_that_reached_the_dead_letter_queue_is_answered(service):
     row = service.wait_status(request["reservation_id"], "failed", sweeping=True)
 
     assert "again" in row["failure_reason"]
+
+
+@pytest.mark.parametrize("value", ["NaN", "1e999", pytest.param("[" * 500 + "]" * 500, id="deep")])
+def test_a_value_that_json_cannot_hold_is_answered_in_the_row(service, value):
+    request = messages.reserve(hours=0.125)
+
+    service.deliver(json.dumps(request).replace("0.125", value))
+
+    reason = service.wait_status(request["reservation_id"], "failed")["failure_reason"]
+    assert reason.startswith("duration_hours is not")

@@ -3,10 +3,12 @@
 import json
 
 from e2e import messages
+from e2e.command import gpuslice
 from sandbox import ROOT, fleet
 
 GROUP = f"{fleet.GROUP_PREFIX}-t4"
 OPTED_IN = {"gpuslice/scaling": "on-demand"}
+FIXED = {"gpuslice/scaling": "fixed"}
 NO_IDLE_TIME = {"GPUSLICE_IDLE_NODE_SECONDS": "0"}
 
 
@@ -102,3 +104,55 @@ def test_a_spot_interruption_reaches_the_user_as_such(service):
     assert (
         "spot interruption" in service.wait_status(box, "failed", sweeping=True)["failure_reason"]
     )
+
+
+def test_an_instance_that_never_joins_is_replaced(service):
+    service.aws.create_group(GROUP, "t4", 0, max_size=1, **OPTED_IN)
+    service.start(settings={"GPUSLICE_JOIN_SECONDS": "1"})
+    service.reserve("t4", 1, until="queued")
+    first = service.wait("an instance", lambda: instances(service), sweeping=True)
+
+    service.wait("another", lambda: instances(service) not in ([], first), sweeping=True)
+
+    assert "never joined" in service.log("reservation-expiry")
+
+
+def test_a_fixed_groups_instance_that_never_joins_is_reported_and_kept(service):
+    unjoined = service.aws.create_group(GROUP, "t4", 1, **FIXED)
+    service.start(settings={"GPUSLICE_JOIN_SECONDS": "1"})
+
+    service.wait("the report", lambda: service.metric("BrokenNodes"))
+
+    assert instances(service) == unjoined
+    assert unjoined[0] in gpuslice(service, "doctor", code=1).stdout
+
+
+def test_a_lost_node_is_replaced_even_at_its_groups_minimum(service):
+    [lost] = service.aws.create_group(GROUP, "t4", 1, **OPTED_IN)
+    service.aws.client("autoscaling").update_auto_scaling_group(
+        AutoScalingGroupName=GROUP, MinSize=1
+    )
+    service.start(node_of(lost), settings=NO_IDLE_TIME | {"GPUSLICE_NODE_LOSS_SECONDS": "1"})
+
+    service.steer(f"node-{lost}", "kubelet", "lost")
+
+    service.wait("another", lambda: instances(service) not in ([], [lost]), sweeping=True)
+
+
+def test_lowering_a_fixed_groups_size_retires_its_idle_nodes_only(service):
+    busy, idle = service.aws.create_group(GROUP, "t4", 2, **FIXED)
+    service.start(node_of(busy))
+    service.reserve("t4", 1)
+    service.sandbox.add([node_of(idle)])
+    scaling = service.aws.client("autoscaling")
+    scaling.set_instance_protection(
+        AutoScalingGroupName=GROUP, InstanceIds=[busy, idle], ProtectedFromScaleIn=True
+    )
+    service.sweep()
+    assert len(instances(service)) == 2
+
+    scaling.update_auto_scaling_group(AutoScalingGroupName=GROUP, MaxSize=0, DesiredCapacity=0)
+
+    service.wait("a node to go", lambda: len(instances(service)) < 2, sweeping=True)
+    service.sweep()
+    assert instances(service) == [busy]

@@ -9,6 +9,7 @@ from e2e.command import gpuslice
 from sandbox import fleet
 
 CONFIG, STATE = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
+MANAGER, PLUGIN = "nvidia.com/gpu.deploy.mig-manager", "nvidia.com/gpu.deploy.device-plugin"
 WHOLE = {"gpu": 8}
 BALANCED = {f"mig-{profile}": count for profile, count in fleet.ALL_BALANCED.items()}
 ON_DEMAND = {"gpuslice/slicing": "on-demand"}
@@ -16,7 +17,7 @@ ON_DEMAND = {"gpuslice/slicing": "on-demand"}
 
 def managed(name, gpu_type="h100", labels=None, **steering):
     """An unsliced node that mig-manager has set up."""
-    set_up = {"nvidia.com/gpu.deploy.mig-manager": "true", CONFIG: "all-disabled", STATE: "success"}
+    set_up = {MANAGER: "true", PLUGIN: "true", CONFIG: "all-disabled", STATE: "success"}
     annotations = {f"sandbox.gpuslice/{k.replace('_', '-')}": str(v) for k, v in steering.items()}
     return fleet.node(name, gpu_type, labels=set_up | (labels or {}), annotations=annotations)
 
@@ -110,12 +111,14 @@ def test_plan_shows_each_gpu_and_changes_nothing(service):
 
 def test_a_layout_that_a_node_cannot_have_is_refused_and_nothing_is_stored(service):
     single = managed("single", labels={"nvidia.com/mig.strategy": "single"})
-    service.start(single, managed("ampere", "a100"), *dra.partitionable("dynamic", 1))
+    unmanaged = fleet.node("unmanaged", "h100")
+    service.start(single, unmanaged, managed("ampere", "a100"), *dra.partitionable("dynamic", 1))
 
     for node, cause in [
         ("single", "under the single strategy"),
         ("ampere", "allow_reset"),
         ("dynamic", "DRA driver"),
+        ("unmanaged", "runs no mig-manager"),
         ("typo", "no node of that name"),
     ]:
         assert cause in assign(service, "all-balanced", node=node, code=1).stderr
@@ -201,6 +204,36 @@ def test_a_hung_node_stays_fenced_until_mig_manager_recovers(service):
     service.steer("a", "mig", None)
     service.wait_status(waiter, "active")
     wait_settled(service, "a", WHOLE)
+
+
+def test_missing_devices_get_a_restart_of_the_plugin_and_no_drain(service):
+    service.start(managed("a"), settings={"GPUSLICE_RESLICE_SECONDS": "4"})
+    assign(service, "all-balanced", node="a")
+    wait_settled(service, "a", BALANCED)
+    box, config = service.reserve("h100-mig-3g"), metadata(service, "a")["labels"][CONFIG]
+
+    gone = {"nvidia.com/mig-1g.10gb": "0"}
+    service.kube.patch(
+        "Node", "a", {"status": {"capacity": gone, "allocatable": gone}}, status=True
+    )
+    service.sandbox.invoke("mig-reconciler")
+
+    wait_settled(service, "a", BALANCED)
+    assert metadata(service, "a")["labels"][CONFIG] == config
+    assert service.row(box)["status"] == "active"
+
+
+def test_a_plugin_that_mig_manager_leaves_paused_is_brought_back(service):
+    events = service.listen("Layout Changed")
+    service.start(
+        managed("a", mig="time-out"), settings={"GPUSLICE_RESLICE_DEADLINE_SECONDS": "12"}
+    )
+
+    assign(service, "all-balanced", node="a")
+
+    wait_outcomes(service, events, "failed", "restored")
+    wait_settled(service, "a", WHOLE)
+    assert "paused the device plugin" in " ".join(layout(service, "status").stdout.split())
 
 
 def test_a_waiter_leaves_a_change_that_is_overdue(service):

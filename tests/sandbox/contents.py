@@ -58,10 +58,10 @@ def delete_all(kube: Kube, box_namespace: str) -> bool:
     # Users before what they use. No namespace stands for all of them.
     disposable = [
         ("", ("Pod", "ResourceClaim", "PersistentVolumeClaim", "VolumeSnapshot")),
-        (box_namespace, ("Service", "Secret", "ConfigMap", "NetworkPolicy")),
+        (box_namespace, ("Service", "Secret", "ConfigMap", "NetworkPolicy", "ResourceQuota")),
         ("gpu-operator", ("ConfigMap",)),
         ("", ("VolumeAttachment", "PersistentVolume", "VolumeSnapshotContent")),
-        ("", ("ResourceSlice", "Node")),
+        ("", ("ResourceSlice", "CSINode", "Node")),
     ]
     counts = [_delete(kube, kind, namespace) for namespace, kinds in disposable for kind in kinds]
     return any(counts)

@@ -92,6 +92,10 @@ class Sandbox:
         self._state_file.write_text(json.dumps(self.state | {"settings": dict(settings)}))
         self._write_env()
 
+    def use_binaries(self, folder: Path) -> None:
+        """Has every function and command that is started from now on come from this folder."""
+        self._state_file.write_text(json.dumps(self.state | {"binaries": str(folder)}))
+
     def stop_functions(self) -> None:
         """Disconnects the triggers once the invocations in flight are done. Messages then wait."""
         self.processes.stop("triggers", grace_seconds=60)
@@ -143,6 +147,7 @@ class Sandbox:
             "GATEWAY": f"127.0.0.1:{self.state['ports']['gateway']}",
             "GATEWAY_HOST_KEY": self.state["gateway_key"],
             "IMAGE": "example.invalid/gpuslice/devbox:sandbox",
+            "RESTORE_STORAGE_CLASS": "gpuslice-disk-restore",
             "DISK_CONTENTS_BUCKET": aws.name("disk-contents"),
             **{f"{wait}_SECONDS": str(seconds) for wait, seconds in WAIT_SECONDS.items()},
         }

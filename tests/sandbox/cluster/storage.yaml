@@ -82,6 +82,7 @@ metadata:
   name: gpuslice-disk
   # These steer the stand-in driver.
   annotations:
+    sandbox.gpuslice/volumes: work
     sandbox.gpuslice/snapshots: work
     sandbox.gpuslice/snapshot-delay: "0"
     sandbox.gpuslice/detach-delay: "0"
@@ -92,6 +93,14 @@ apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata:
   name: gpuslice-disk
+provisioner: ebs.csi.aws.com
+volumeBindingMode: WaitForFirstConsumer
+reclaimPolicy: Delete
+---
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: gpuslice-disk-restore
 provisioner: ebs.csi.aws.com
 volumeBindingMode: WaitForFirstConsumer
 reclaimPolicy: Delete

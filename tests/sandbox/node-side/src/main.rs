@@ -1,6 +1,7 @@
 //! The simulated node side of the sandbox: what would run on the nodes, and GitHub's key pages.
 
 mod csi;
+mod events;
 mod keys;
 mod kubelet;
 mod mig_manager;

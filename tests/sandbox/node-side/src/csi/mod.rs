@@ -2,6 +2,7 @@
 //!
 //! A volume or a snapshot is a real directory, and volumes are bound as `hostPath`, so that a real
 //! kubelet can mount them. Each round works from caches that may lag, so every step can be repeated.
+//! Errors are reported as external-provisioner and external-snapshotter report them.
 
 mod attachments;
 mod snapshots;
@@ -43,6 +44,7 @@ struct Watched {
 }
 
 struct Driver {
+    client: Client,
     root: PathBuf,
     pods: Watched,
     nodes: Watched,
@@ -104,6 +106,7 @@ impl Driver {
         };
         let (storage, snapshot) = ("storage.k8s.io", "snapshot.storage.k8s.io");
         let driver = Self {
+            client: client.clone(),
             root,
             pods: watch("", "Pod", Some(NAMESPACE)),
             nodes: watch("", "Node", None),

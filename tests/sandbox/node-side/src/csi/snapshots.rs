@@ -11,10 +11,11 @@ use super::{Driver, EBS, NAMESPACE, Object, Step, unless_raced};
 
 impl Driver {
     pub(super) fn snapshot_steps(&self) -> Vec<Step<'_>> {
-        // As in EBS, a snapshot that has failed stays failed.
+        // As in EBS, a snapshot that could not be taken stays failed.
         let is_open = |snapshot: &Object| {
-            snapshot.data["status"]["readyToUse"] != true
-                && snapshot.data["status"]["error"].is_null()
+            let status = &snapshot.data["status"];
+            status["readyToUse"] != true
+                && (status["error"].is_null() || status["creationTime"].is_string())
         };
         let is_forsaken = |content: &Object| {
             let spec = &content.data["spec"];
@@ -47,7 +48,12 @@ impl Driver {
                 if self.data_of_content(&content).exists()
                     && !self.is_delayed(&snapshot, "snapshot-delay") =>
             {
-                json!({ "readyToUse": true, "boundVolumeSnapshotContentName": content.name_any() })
+                json!({ "readyToUse": true, "error": null, "boundVolumeSnapshotContentName": content.name_any() })
+            }
+            // The snapshotter keeps the error of one failed poll until the snapshot is ready.
+            Some(_) if self.steering("snapshots").as_deref() == Some("throttle") => {
+                let error = json!({ "message": "sandbox: RequestLimitExceeded" });
+                json!({ "readyToUse": false, "creationTime": snapshot.metadata.creation_timestamp, "error": error })
             }
             None if given.is_none() => match self.cut(&snapshot, &own).await? {
                 Some(why) => json!({ "readyToUse": false, "error": { "message": why } }),

@@ -8,6 +8,7 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::{Driver, EBS, NAMESPACE, Object, Step};
+use crate::events;
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
@@ -39,6 +40,23 @@ impl Driver {
             return None;
         }
         let class = self.classes.get(&spec["storageClassName"])?;
+        if self.steering("volumes").as_deref() == Some("over-quota") {
+            let (metadata, message) = (
+                claim.metadata.clone(),
+                "failed to provision volume: sandbox: VolumeLimitExceeded",
+            );
+            let warn = async move {
+                Ok(events::warn(
+                    &self.client,
+                    "PersistentVolumeClaim",
+                    &metadata,
+                    "ProvisioningFailed",
+                    message,
+                )
+                .await?)
+            };
+            return Some(warn.boxed());
+        }
         let mut affinity = Value::Null;
         if class.data["provisioner"] == EBS {
             let node = self.nodes.get(&json!(claim.annotations().get(SELECTED_NODE)))?;

@@ -1,4 +1,5 @@
-//! Stands in for the kubelet of every Node. It runs nothing: it only reports.
+//! Stands in for the kubelet of every Node. It runs nothing: it only reports, with the reasons and
+//! events of Kubernetes 1.34's `pkg/kubelet`.
 //!
 //! Every write names the version that it read, so a status that a test has patched is kept.
 

@@ -16,7 +16,10 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{LOOPBACK, Steering, now, retry};
+use crate::events;
 
+/// No node can pull an image that has this in its name.
+const MISSING_IMAGE: &str = "/missing";
 const FIRST_POD_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 128, 0, 1);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -114,6 +117,11 @@ async fn reconcile(pod: Arc<Pod>, context: Arc<Context>) -> kube::Result<Action>
             remove(&pods, &pod).await?;
         }
     } else if let Some(status) = context.next_status(&pod, &node, delay) {
+        if steering.get("pods") == Some("network-failure") {
+            let message = "Failed to create pod sandbox: sandbox: no address is left";
+            events::warn(&context.client, "Pod", &pod.metadata, "FailedCreatePodSandBox", message)
+                .await?;
+        }
         let patch =
             json!({ "metadata": { "resourceVersion": pod.resource_version() }, "status": status });
         pods.patch_status(&pod.name_any(), &PatchParams::default(), &Patch::Strategic(patch))
@@ -155,13 +163,25 @@ impl Context {
             return is_ready
                 .then(|| json!({ "conditions": [readiness("Ready", Stage::NodeLost)] }));
         }
+        let pulls_nothing = steering.get("pods") == Some("image-pull-failure");
+        let mut containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+        let unpulled = containers.position(|it| {
+            pulls_nothing || it.image.as_ref().is_some_and(|image| image.contains(MISSING_IMAGE))
+        });
         let stage = match (status.phase.as_deref()?, steering.get("pods")) {
             ("Running", _) if is_at(Stage::NodeLost) => Stage::Ready,
             ("Running", fault) if is_at(Stage::NotReady) && fault != Some("never-ready") => {
                 Stage::Ready
             }
             ("Pending", _) if !start_delay.is_zero() => Stage::Creating,
-            ("Pending", Some("image-pull-failure")) => Stage::PullFailing,
+            ("Pending", Some("admission-failure")) => {
+                let message = "Pod was rejected: Allocate failed due to sandbox: a GPU is lost";
+                return Some(
+                    json!({ "phase": "Failed", "reason": "UnexpectedAdmissionError", "message": message }),
+                );
+            }
+            ("Pending", Some("network-failure")) => Stage::Creating,
+            ("Pending", _) if unpulled.is_some() => Stage::PullFailing,
             ("Pending", Some("never-ready")) => Stage::NotReady,
             ("Pending", _) => Stage::Ready,
             _ => return None,
@@ -173,7 +193,7 @@ impl Context {
         let host_ip = addresses
             .find(|found| found.type_ == "InternalIP")
             .map_or(LOOPBACK, |found| &found.address);
-        let mut next = status_at(stage, spec);
+        let mut next = status_at(stage, spec, unpulled);
         next["hostIP"] = json!(host_ip);
         if stage != Stage::Creating && status.pod_ip.is_none() {
             next["podIP"] = match spec.host_network {
@@ -193,40 +213,36 @@ fn readiness(kind: &str, stage: Stage) -> Value {
     })
 }
 
-fn status_at(stage: Stage, spec: &PodSpec) -> Value {
-    let running = !matches!(stage, Stage::Creating | Stage::PullFailing);
-    let report = |container: &Container, state: Value| {
+/// Containers start in order. `unpulled` is the index of the first whose image cannot be pulled.
+fn status_at(stage: Stage, spec: &PodSpec, unpulled: Option<usize>) -> Value {
+    let init = spec.init_containers.as_deref().unwrap_or_default();
+    let report = |(index, container): (usize, &Container)| {
+        let state = match (stage, unpulled) {
+            (Stage::Creating, _) => json!({ "waiting": { "reason": "ContainerCreating" } }),
+            (Stage::PullFailing, Some(first)) if index == first => {
+                let image = container.image.as_deref().unwrap_or_default();
+                let message = format!("Back-off pulling image {image:?}");
+                json!({ "waiting": { "reason": "ImagePullBackOff", "message": message } })
+            }
+            (Stage::PullFailing, Some(first)) if index > first => {
+                json!({ "waiting": { "reason": "PodInitializing" } })
+            }
+            _ if index < init.len() && container.restart_policy.is_none() => {
+                json!({ "terminated": { "exitCode": 0, "reason": "Completed", "finishedAt": now() } })
+            }
+            _ => json!({ "running": { "startedAt": now() } }),
+        };
         json!({
             "name": container.name, "image": container.image, "imageID": "", "restartCount": 0,
             "ready": stage == Stage::Ready, "started": state.get("running").is_some(), "state": state,
         })
     };
-    let long_running = |container: &Container| {
-        let state = match stage {
-            Stage::Creating => json!({ "waiting": { "reason": "ContainerCreating" } }),
-            Stage::PullFailing => {
-                let message = format!(
-                    "Back-off pulling image {:?}",
-                    container.image.as_deref().unwrap_or_default()
-                );
-                json!({ "waiting": { "reason": "ImagePullBackOff", "message": message } })
-            }
-            _ => json!({ "running": { "startedAt": now() } }),
-        };
-        report(container, state)
-    };
-    let init = |container: &Container| match container.restart_policy {
-        None if stage != Stage::Creating => report(
-            container,
-            json!({ "terminated": { "exitCode": 0, "reason": "Completed", "finishedAt": now() } }),
-        ),
-        _ => long_running(container),
-    };
+    let statuses: Vec<_> = init.iter().chain(&spec.containers).enumerate().map(report).collect();
     json!({
-        "phase": if running { "Running" } else { "Pending" },
+        "phase": if matches!(stage, Stage::Creating | Stage::PullFailing) { "Pending" } else { "Running" },
         "startTime": now(),
         "conditions": [readiness("ContainersReady", stage), readiness("Ready", stage)],
-        "containerStatuses": spec.containers.iter().map(long_running).collect::<Vec<_>>(),
-        "initContainerStatuses": spec.init_containers.iter().flatten().map(init).collect::<Vec<_>>(),
+        "initContainerStatuses": statuses[..init.len()],
+        "containerStatuses": statuses[init.len()..],
     })
 }

@@ -1,8 +1,9 @@
 //! Stands in for NVIDIA's mig-manager, and for the device plugin that it restarts.
 //!
-//! It keeps the real one's awkward ways: only a new label value starts a run, the ConfigMap arrives
-//! late, the old state stays until the run is under way, `success` comes before the devices do, and
-//! slices are destroyed whether or not they are in use.
+//! It keeps the awkward ways of mig-parted v0.15.0's `pkg/mig/reconfigure`: only a new label value
+//! starts a run, the ConfigMap arrives late, the old state stays until the run is under way, the
+//! cards alone say whether there is anything to do, only a run that succeeds unpauses the plugin,
+//! `success` comes before the devices do, and slices are destroyed whether or not they are in use.
 
 mod plugin;
 
@@ -29,6 +30,8 @@ use crate::kubelet::{Steering, retry};
 const SELECTOR: &str = "nvidia.com/gpu.deploy.mig-manager=true";
 const CONFIG_LABEL: &str = "nvidia.com/mig.config";
 const STATE_LABEL: &str = "nvidia.com/mig.config.state";
+const PLUGIN_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
+const PAUSED: &str = "paused-for-mig-change";
 const NAMESPACE: &str = "gpu-operator";
 const CONFIG_MAP: &str = "gpuslice-mig-config";
 /// Lists the pods whose devices a run took away.
@@ -51,6 +54,10 @@ struct Memory {
     /// The resources of the last layout that was in service.
     good: Option<plugin::Resources>,
     failures: u32,
+    /// What the cards hold, where that is known. A failed run leaves them with nothing.
+    cards: Option<NodeLayout>,
+    /// The plugin's pod has gone because of its label.
+    is_paused: bool,
 }
 
 pub async fn run(client: Client) -> anyhow::Result<()> {
@@ -92,8 +99,14 @@ async fn notice(node: Arc<Node>, context: Arc<Context>) -> kube::Result<Action> 
     // A node that arrives with a state was set up before the sandbox began.
     let is_set_up = known.is_none() && node.labels().contains_key(STATE_LABEL);
     let mut memory = known.unwrap_or_default();
+    let run = Run { context: &context, nodes, node: &node };
+    if let Ok(plugin) = Plugin::of(&node, &context.catalog) {
+        if is_set_up {
+            memory.cards = label.and_then(|name| run.read(name, &plugin).ok());
+        }
+        run.follow_plugin_label(&plugin, &mut memory).await?;
+    }
     if let Some(name) = label.filter(|name| !is_set_up && memory.label.as_ref() != Some(name)) {
-        let run = Run { context: &context, nodes, node: &node };
         let outcome = run.apply(name, &mut memory).await?;
         tracing::info!(node = node.name_any(), config = name, ?outcome, "mig-manager ran");
         if outcome.is_err() {
@@ -122,12 +135,17 @@ impl Run<'_> {
             Err(cause) => return Ok(Err(cause)),
         };
         let (present, wanted) = (plugin.advertised(), plugin.resources(&layout));
-        if plugin.shows(&layout) {
+        if memory.cards.as_ref().map_or_else(|| plugin.shows(&layout), |cards| *cards == layout) {
             return self.report("success").await.map(Ok);
         }
 
         self.report("pending").await?;
+        self.set_plugin_label(PAUSED).await?;
         self.patch_status(plugin.stopped()).await?;
+        if steering.get("mig") == Some("time-out") {
+            return Ok(Ok(()));
+        }
+        memory.cards = Some(NodeLayout(Vec::new()));
         self.note_victims().await?;
         sleep(STAGE + steering.delay("mig-delay")).await;
         while self.hangs().await? {
@@ -148,12 +166,33 @@ impl Run<'_> {
             return Ok(Err(misfit.to_string()));
         }
 
+        self.set_plugin_label("true").await?;
         self.report("success").await?;
         sleep(STAGE).await;
         self.patch(json!({ "labels": plugin.labels(&layout) })).await?;
         self.patch_status(plugin.started(&wanted)).await?;
-        memory.good = Some(wanted);
+        (memory.good, memory.cards, memory.is_paused) = (Some(wanted), Some(layout), false);
         Ok(Ok(()))
+    }
+
+    /// The GPU Operator runs the plugin where its label is `true`. A new one reads the cards afresh.
+    async fn follow_plugin_label(
+        &self,
+        plugin: &Plugin<'_>,
+        memory: &mut Memory,
+    ) -> kube::Result<()> {
+        let is_paused = self.node.labels().get(PLUGIN_LABEL).is_some_and(|value| value == PAUSED);
+        match (std::mem::replace(&mut memory.is_paused, is_paused), &memory.cards) {
+            (false, _) if is_paused => self.patch_status(plugin.stopped()).await,
+            (true, Some(cards)) if !is_paused => {
+                self.patch_status(plugin.started(&plugin.resources(cards))).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn set_plugin_label(&self, value: &str) -> kube::Result<()> {
+        self.patch(json!({ "labels": { PLUGIN_LABEL: value } })).await
     }
 
     /// From the file as the kubelet has it now. A deployment's ConfigMap starts with the presets.
