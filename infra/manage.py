@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import boxes_at_risk
 import gateway_image
 
 INFRA = Path(__file__).resolve().parent
@@ -192,18 +193,39 @@ def package_gateway(scratch: Path) -> None:
     gateway_image.write_layout(scratch / GATEWAY / "bootstrap", glibc, PACKAGE_DIR / "gateway")
 
 
-def package_wheel() -> None:
+def package_wheel(folder: Path) -> None:
     """Zig links it against an old glibc. Its own folder keeps that from undoing other builds."""
     use("maturin")
-    shutil.rmtree(WHEEL_DIR, ignore_errors=True)
-    places = [f"--target-dir={TARGET_DIR / 'maturin'}", f"--out={WHEEL_DIR}"]
+    shutil.rmtree(folder, ignore_errors=True)
+    places = [f"--target-dir={TARGET_DIR / 'maturin'}", f"--out={folder}"]
     run("maturin", "build", "--release", "--zig", *places, cwd=ROOT / "cli")
+
+
+def apply(plan_file: Path, approved: bool) -> None:
+    run("tofu", "plan", "-input=false", f"-out={plan_file}", cwd=INFRA)
+    plan = json.loads(output_of("tofu", "show", "-json", plan_file, cwd=INFRA))
+    refuse_to_end_boxes(plan)
+    if not approved:
+        print("Type yes to apply this plan and ship the code: ", end="", flush=True)
+        if sys.stdin.readline().strip() != "yes":
+            sys.exit("Nothing was changed.")
+        refuse_to_end_boxes(plan)  # One may have started while the plan was being read.
+    run("tofu", "apply", "-input=false", plan_file, cwd=INFRA)
+
+
+def refuse_to_end_boxes(plan: dict[str, Any]) -> None:
+    if boxes := boxes_at_risk.find(plan):
+        listed = "".join(f"  {box}\n" for box in boxes)
+        sys.exit(
+            f"Nothing was changed. This plan removes or renames groups that have boxes:\n{listed}"
+            "Keep each such group, with size = 0 and no max_size, until its nodes have retired."
+        )
 
 
 def deploy(deployment: Deployment, approved: bool) -> None:
     package(deployment, deployment.scratch)
     deployment.open()
-    run("tofu", "apply", *(["-auto-approve", "-input=false"] if approved else []), cwd=INFRA)
+    apply(deployment.scratch / "plan", approved)
     region = f"--region={deployment.variables['region']}"
     names = deployment.output("functions")
     for function in FUNCTIONS:
@@ -250,6 +272,7 @@ def main() -> None:
     commands.add_parser("package", help="build the zips and the gateway's image")
     commands.add_parser("gateway", help="build only the gateway's image")
     commands.add_parser("wheel", help="build the wheel of the gpuslice command")
+    commands.add_parser("compile", help="only compile all of those, so that they are quick later")
     deploying = commands.add_parser("deploy", help="package, apply and ship the zips")
     deploying.add_argument("--yes", action="store_true", help="do not ask before applying")
     commands.add_parser("image", help="build and push the default dev image")
@@ -270,7 +293,11 @@ def main() -> None:
         elif args.command == "gateway":
             package_gateway(scratch)
         elif args.command == "wheel":
-            package_wheel()
+            package_wheel(WHEEL_DIR)
+        elif args.command == "compile":
+            package_wheel(scratch / "wheels")
+            for programs in ([GATEWAY], FUNCTIONS):
+                build_for_aws(programs, f"--lambda-dir={scratch}")
         elif deployment is None:
             sys.exit("Name your variables file, as in VARS=team.tfvars. See infra/examples.")
         elif args.command == "deploy":

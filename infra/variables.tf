@@ -219,7 +219,7 @@ locals {
     var.shared_storage ? [] : ["SHARED_STORAGE_CLASS"],
     formatlist("%s_SECONDS", [
       "STARTUP", "GRACE", "RESLICE", "GROUP", "QUEUED", "PREPARING", "UNSCHEDULABLE", "IMAGE_PULL",
-      "NODE_LOSS", "RESLICE_DEADLINE", "CONFIG_LAG", "SNAPSHOT_RETRY", "IDLE_NODE", "LEASE",
+      "NODE_LOSS", "RESLICE_DEADLINE", "CONFIG_LAG", "SNAPSHOT_RETRY", "IDLE_NODE", "JOIN", "LEASE",
     ]),
   ))
 }

@@ -59,18 +59,20 @@ run "groups_follow_the_catalog_and_their_overrides" {
 
   assert {
     condition = { for group in aws_autoscaling_group.this : group.name => { for tag in group.tag : tag.key => tag.value } } == {
-      nodes-cpu-arm  = { GpuType = "cpu-arm" }
-      nodes-h100-cr0 = { GpuType = "h100" }
-      nodes-h100-cr1 = { GpuType = "h100" }
-      nodes-h200-cr0 = { GpuType = "h200" }
+      nodes-cpu-arm  = { GpuType = "cpu-arm", "gpuslice/scaling" = "fixed" }
+      nodes-h100-cr0 = { GpuType = "h100", "gpuslice/scaling" = "fixed" }
+      nodes-h100-cr1 = { GpuType = "h100", "gpuslice/scaling" = "fixed" }
+      nodes-h200-cr0 = { GpuType = "h200", "gpuslice/scaling" = "fixed" }
       nodes-t4-small = {
-        GpuType                                      = "t4-small"
-        "gpuslice/scaling"                           = "on-demand"
-        "gpuslice/label/GpuType"                     = "t4-small"
-        "gpuslice/label/gpuslice/capacity"           = "spot"
-        "gpuslice/label/gpuslice/group"              = "nodes-t4-small"
-        "gpuslice/label/nsight"                      = "true"
-        "gpuslice/label/topology.kubernetes.io/zone" = "us-east-2b"
+        GpuType                                              = "t4-small"
+        "gpuslice/scaling"                                   = "on-demand"
+        "gpuslice/label/GpuType"                             = "t4-small"
+        "gpuslice/label/gpuslice/capacity"                   = "spot"
+        "gpuslice/label/gpuslice/group"                      = "nodes-t4-small"
+        "gpuslice/label/nsight"                              = "true"
+        "gpuslice/label/nvidia.com/gpu.deploy.dcgm"          = "false"
+        "gpuslice/label/nvidia.com/gpu.deploy.dcgm-exporter" = "false"
+        "gpuslice/label/topology.kubernetes.io/zone"         = "us-east-2b"
       }
     }
     error_message = "The groups' names or tags are not those that the functions look for."
@@ -82,6 +84,11 @@ run "groups_follow_the_catalog_and_their_overrides" {
       "--register-with-taints=nvidia.com/gpu=present:NoSchedule",
     ]
     error_message = "A sliced node must boot with its MIG label."
+  }
+
+  assert {
+    condition     = alltrue([for template in aws_launch_template.this : yamldecode(base64decode(template.user_data)).spec.kubelet.config.singleProcessOOMKill])
+    error_message = "One process that runs out of memory would end its whole box."
   }
 
   assert {
@@ -132,7 +139,7 @@ run "a_group_has_the_deployments_tags" {
   }
 
   assert {
-    condition     = { for tag in aws_autoscaling_group.this["t4"].tag : tag.key => tag.value } == { team = "research", GpuType = "t4" }
+    condition     = { for tag in aws_autoscaling_group.this["t4"].tag : tag.key => tag.value } == { team = "research", GpuType = "t4", "gpuslice/scaling" = "fixed" }
     error_message = "A group needs the deployment's tags, beneath its own."
   }
 }

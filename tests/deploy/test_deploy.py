@@ -186,6 +186,33 @@ def test_the_next_plan_is_empty_after_the_functions_have_scaled_and_sliced(accou
     assert "No changes." in plan, plan.partition("will perform")[2]
 
 
+def test_a_deploy_that_would_end_a_box_is_refused_and_names_it(account, service):
+    scaling = service.aws.client("autoscaling")
+    scaling.set_desired_capacity(AutoScalingGroupName=GROUP, DesiredCapacity=1)
+    [group] = scaling.describe_auto_scaling_groups(AutoScalingGroupNames=[GROUP])[
+        "AutoScalingGroups"
+    ]
+    [launch] = service.aws.client("ec2").describe_instances(
+        InstanceIds=[group["Instances"][0]["InstanceId"]]
+    )["Reservations"]
+    account.sandbox.add([fleet.node(launch["Instances"][0]["PrivateDnsName"], "h100")])
+    said = service.cli("reserve", "--no-interactive", "-t", "h100", "-g", "8", "-h", "1")
+    [row] = [row for row in service.scan("reservations") if row["status"] == "active"]
+    deployed = account.variables_file.read_text()
+    account.variables_file.write_text(deployed.replace("h100-cr1", "h100-cr2"))
+
+    try:
+        with pytest.raises(
+            AssertionError, match=f"{row['reservation_id'][:8]} of alice, in {GROUP}"
+        ):
+            account.make("deploy", "YES=1")
+    finally:
+        account.variables_file.write_text(deployed)
+
+    assert service.row(row["reservation_id"])["status"] == "active", said
+    assert scaling.describe_auto_scaling_groups(AutoScalingGroupNames=[GROUP])["AutoScalingGroups"]
+
+
 def test_a_new_cluster_can_be_planned_before_it_exists(account, tmp_path):
     for role in ("ml-engineer", "platform-admin"):
         account.create_role(role, {"AWS": f"arn:aws:iam::{aws.ACCOUNT}:root"})

@@ -20,6 +20,9 @@ locals {
     var.own_cluster ? { env = { WARM_IP_TARGET = "4" } } : {},
   )
 
+  # A snapshot is polled ever more slowly, by default up to every 30 minutes.
+  ebs = { sidecars = { snapshotter = { additionalArgs = ["--retry-interval-max=30s"] } } }
+
   # In someone else's cluster a conflict stops the deploy, and their settings stay.
   on_conflict = var.own_cluster ? "OVERWRITE" : "NONE"
 }
@@ -68,6 +71,7 @@ resource "aws_eks_addon" "driver" {
 
   cluster_name                = var.cluster_name
   addon_name                  = each.key
+  configuration_values        = each.key == "aws-ebs-csi-driver" ? jsonencode(local.ebs) : null
   resolve_conflicts_on_create = local.on_conflict
   resolve_conflicts_on_update = local.on_conflict
 

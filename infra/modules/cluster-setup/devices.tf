@@ -34,7 +34,12 @@ resource "helm_release" "gpu_operator" {
     mig = { strategy = "mixed" }
     migManager = {
       config = { name = kubernetes_config_map_v1.mig.metadata[0].name, create = false, default = "all-disabled" }
-      env    = [{ name = "WITH_REBOOT", value = tostring(var.allow_mig_reboot) }]
+      env = [
+        { name = "WITH_REBOOT", value = tostring(var.allow_mig_reboot) },
+        # It stops the unit of this name for a change of mode, and after a failure may never start
+        # it again. The kubelet holds no GPU open, and a unit that does not exist is skipped.
+        { name = "HOST_KUBELET_SYSTEMD_SERVICE", value = "gpuslice-none.service" },
+      ]
     }
   })]
 

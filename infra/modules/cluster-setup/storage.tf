@@ -1,18 +1,26 @@
 locals {
-  disk_class   = "gpuslice-disk"
-  shared_class = "gpuslice-shared"
+  disk_class    = "gpuslice-disk"
+  restore_class = "gpuslice-disk-restore"
+  shared_class  = "gpuslice-shared"
+
+  disk_parameters = { type = "gp3", encrypted = "true", throughput = "500", "csi.storage.k8s.io/fstype" = "ext4" }
+  ebs_class = {
+    apiVersion        = "storage.k8s.io/v1"
+    kind              = "StorageClass"
+    provisioner       = "ebs.csi.aws.com"
+    volumeBindingMode = "WaitForFirstConsumer"
+    reclaimPolicy     = "Delete"
+  }
 
   # The functions delete a volume only after its snapshot is ready, and a snapshot only to prune it.
   disk_classes = [
-    {
-      apiVersion        = "storage.k8s.io/v1"
-      kind              = "StorageClass"
-      metadata          = { name = local.disk_class }
-      provisioner       = "ebs.csi.aws.com"
-      volumeBindingMode = "WaitForFirstConsumer"
-      reclaimPolicy     = "Delete"
-      parameters        = { type = "gp3", encrypted = "true", throughput = "500", "csi.storage.k8s.io/fstype" = "ext4" }
-    },
+    merge(local.ebs_class, { metadata = { name = local.disk_class }, parameters = local.disk_parameters }),
+    # A restored volume is otherwise fetched block by block, as it is read. The rate, in MiB/s, has a
+    # class of its own because it is only for volumes that have a snapshot.
+    merge(local.ebs_class, {
+      metadata   = { name = local.restore_class }
+      parameters = merge(local.disk_parameters, { volumeInitializationRate = "200" })
+    }),
     {
       apiVersion     = "snapshot.storage.k8s.io/v1"
       kind           = "VolumeSnapshotClass"

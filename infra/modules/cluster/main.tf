@@ -24,6 +24,11 @@ resource "aws_eks_cluster" "this" {
   # The cluster alone knows which snapshot holds which user's disk.
   deletion_protection = true
 
+  # Extended support costs six times as much. Without it, EKS upgrades a version that is too old.
+  upgrade_policy {
+    support_type = "STANDARD"
+  }
+
   access_config {
     authentication_mode                         = "API"
     bootstrap_cluster_creator_admin_permissions = true
@@ -41,6 +46,11 @@ resource "aws_eks_cluster" "this" {
   }
 
   depends_on = [aws_iam_role_policy_attachment.cluster]
+
+  # EKS refuses the change for a cluster that is in extended support already.
+  lifecycle {
+    ignore_changes = [upgrade_policy]
+  }
 }
 
 module "system_role" {

@@ -4,10 +4,9 @@ variable "name" {
 }
 
 variable "kubernetes_version" {
-  description = "The cluster's minor version."
+  description = "The cluster's minor version. By default EKS picks a recent one."
   type        = string
-  default     = "1.34"
-  nullable    = false
+  default     = null
 }
 
 variable "zones" {

@@ -8,8 +8,17 @@ locals {
         missing     = "breaching"
       }
       failed-snapshots = {
-        description = "A disk's snapshot failed. Its volume is kept and the snapshot is retried, but its user cannot start with it."
+        description = "A disk could not be saved: its snapshot failed and is being retried, or someone deleted its volume. The functions' logs name the disk."
         metric      = { namespace = "gpuslice", name = "SnapshotsFailed", stat = "Sum", dimensions = { Prefix = var.prefix } }
+      }
+      stalled-work = {
+        description = "Something has been tried again for 15 minutes without success. Search the expiry function's log for the field `stalled`."
+        metric      = { namespace = "gpuslice", name = "StalledWork", stat = "Maximum", dimensions = { Prefix = var.prefix } }
+        periods     = 3
+      }
+      broken-nodes = {
+        description = "A node is billed and serves nobody, or an instance never joined the cluster. `gpuslice doctor` says which, and why."
+        metric      = { namespace = "gpuslice", name = "BrokenNodes", stat = "Maximum", dimensions = { Prefix = var.prefix } }
       }
       stuck-nodes = {
         description = "A node is stuck between two MIG layouts. `gpuslice fleet` says which, and why."

@@ -4,6 +4,7 @@ locals {
   all_tables = keys(local.tables)
   all_queues = keys(local.queue_arns)
 
+  groups_arn = format(local.arn, "autoscaling", "autoScalingGroup:*:autoScalingGroupName/${var.group_prefix}-*")
   see_groups = ["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeScalingActivities"]
 
   grants = {
@@ -19,7 +20,7 @@ locals {
       publish = true
       see     = local.see_groups
       scale   = ["autoscaling:SetDesiredCapacity"]
-      files   = ["s3:PutObject"]
+      files   = ["s3:PutObject", "s3:DeleteObject"]
     }
     reservation-expiry = {
       read    = local.all_tables
@@ -28,8 +29,9 @@ locals {
       peek    = ["reservation-dlq"]
       publish = true
       see     = local.see_groups
-      scale   = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
-      files   = ["s3:PutObject"]
+      scale   = ["autoscaling:SetDesiredCapacity"]
+      retire  = ["autoscaling:TerminateInstanceInAutoScalingGroup"]
+      files   = ["s3:PutObject", "s3:DeleteObject"]
     }
     mig-reconciler = {
       read    = ["ledger"]
@@ -100,8 +102,14 @@ locals {
       }
       ScaleOptedInGroups = {
         Action    = try(grant.scale, [])
-        Resource  = [format(local.arn, "autoscaling", "autoScalingGroup:*:autoScalingGroupName/${var.group_prefix}-*")]
+        Resource  = [local.groups_arn]
         Condition = { StringEquals = { "aws:ResourceTag/gpuslice/scaling" = "on-demand" } }
+      }
+      # A fixed group loses a node only after its size has been lowered.
+      RetireNodes = {
+        Action    = try(grant.retire, [])
+        Resource  = [local.groups_arn]
+        Condition = { StringEquals = { "aws:ResourceTag/gpuslice/scaling" = ["on-demand", "fixed"] } }
       }
       InspectFunctions = {
         Action   = who == "operator" ? ["lambda:GetFunctionConfiguration", "lambda:ListFunctionUrlConfigs"] : []

@@ -96,7 +96,7 @@ resource "aws_autoscaling_group" "this" {
   }
 
   dynamic "tag" {
-    for_each = merge(var.tags, { GpuType = each.value.type }, each.value.max_size != null ? local.scaling_tags[each.key] : {})
+    for_each = merge(var.tags, { GpuType = each.value.type }, each.value.max_size != null ? local.scaling_tags[each.key] : { "gpuslice/scaling" = "fixed" })
     content {
       key                 = tag.key
       value               = tag.value

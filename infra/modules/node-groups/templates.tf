@@ -8,6 +8,9 @@ locals {
         "gpuslice/slicing"      = group.on_demand_slicing ? "on-demand" : null
         "gpuslice/allow-reset"  = group.mig.resets && var.allow_mig_reboot ? "true" : null
         "nvidia.com/mig.config" = group.mig_profile
+        # Only one program can read a GPU's performance counters, and DCGM would be first.
+        "nvidia.com/gpu.deploy.dcgm"          = lookup(group.labels, "nsight", "") == "true" ? "false" : null
+        "nvidia.com/gpu.deploy.dcgm-exporter" = lookup(group.labels, "nsight", "") == "true" ? "false" : null
       }) : label => value if value != null
     }
   }
@@ -26,6 +29,8 @@ locals {
         # Images and /workspace go on the instance's own disks, where it has any.
         instance = { localStorage = { strategy = "RAID0" } }
         kubelet = {
+          # Otherwise one process that runs out of memory takes sshd and every job with it.
+          config = { singleProcessOOMKill = true }
           flags = compact([
             "--node-labels=${join(",", [for label, value in local.labels[key] : "${label}=${value}"])}",
             group.has_gpus ? "--register-with-taints=nvidia.com/gpu=present:NoSchedule" : null,
