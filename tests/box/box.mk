@@ -1,4 +1,4 @@
-.PHONY: test-box up-box bench-gateway box-parts
+.PHONY: test-box test-image up-box bench-gateway box-parts
 
 BOX_TESTS ?= tests/box
 
@@ -8,6 +8,9 @@ IN_OWN_NETWORK = ip=$$($(PYTHON) -m box.debian) && \
 
 test-box: box-parts ## Log in to real boxes, on real nodes and through the gateway (needs root)
 	$(IN_OWN_NETWORK) SANDBOX_PROFILE='$(PROFILE)' $(PYTEST) $(BOX_TESTS)
+
+test-image: tools ## Build the default image with buildah, on a Debian base (needs root)
+	$(PYTEST) tests/image
 
 up-box: box-parts ## Start the sandbox with real nodes, and leave it up (needs root)
 	@$(IN_OWN_NETWORK) $(PYTHON) -m box --directory '$(SANDBOX)' --profile '$(PROFILE)' up

@@ -20,6 +20,14 @@ NETWORK_PACKAGES = [
     *("iproute2", "libbpf1", "libelf1", "libbsd0", "libmd0", "libmnl0"),
     *("nftables", "libnftables1", "libnftnl11", "libxtables12", "libjansson4", "libedit2"),
 ]
+BUILDAH_PACKAGES = [
+    "buildah",
+    "libassuan0",
+    "libdevmapper1.02.1",
+    "libgpgme11",
+    "libsubid4",
+    "patchelf",
+]
 SUITE = "bookworm"
 
 
@@ -53,6 +61,18 @@ def network_tools() -> Path:
             (prefix / name).chmod(0o755)
 
     return tools.once("box-network", [*NETWORK_PACKAGES, *NETWORK_TOOLS], install)
+
+
+def buildah() -> Path:
+    """It starts itself again with no environment, so its libraries' path is written into it."""
+
+    def install(prefix: Path) -> None:
+        _unpack(BUILDAH_PACKAGES, prefix)
+        libraries = ":".join(f"{prefix}/{usr}lib/x86_64-linux-gnu" for usr in ("", "usr/"))
+        programs = prefix / "usr/bin"
+        _run(programs / "patchelf", "--force-rpath", "--set-rpath", libraries, programs / "buildah")
+
+    return tools.once("buildah", BUILDAH_PACKAGES, install) / "usr/bin/buildah"
 
 
 def cluster_tools() -> Path:
