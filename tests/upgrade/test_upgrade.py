@@ -36,7 +36,7 @@ def test_everything_that_the_last_release_stored_carries_on(service, tmp_path):
         service.wait_status(it["reservation_id"], "active")["reservation_id"] for it in group
     ]
     assign(service, "all-1g.18gb", node="d")
-    service.wait("the re-slice", lambda: metadata(service, "d")["labels"][STATE] == "pending")
+    service.wait("the re-slice", lambda: metadata(service, "d")["labels"].get(STATE) == "pending")
     sandbox.stop_functions()
     pods = {it: service.pod(it)["metadata"]["uid"] for it in (box, *members)}
     assert {item["format"] for item in service.scan("ledger") if "body" in item} == {1}
