@@ -26,6 +26,7 @@ const USUAL_PORT: u16 = 8888;
 const ASK_THE_BOX: &str = "gpu-dev-jupyter-url && cat /etc/gpuslice/box/jupyter";
 /// ssh starts a command only once its ports are forwarded, so the word shows that they are.
 const READY: &str = "gpuslice-forwarding";
+const SIGNAL_DELAY: Duration = Duration::from_millis(100);
 const BROWSER_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
@@ -58,7 +59,10 @@ pub async fn run(args: Args, output: Output) -> Result<()> {
         biased;
         _ = interrupt.recv() => Ok(()),
         _ = terminate.recv() => Ok(()),
-        ended = forward(&id, &args, output) => ended,
+        // Ctrl-C ends ssh too, and its exit can be noticed before the signal is.
+        ended = forward(&id, &args, output) => {
+            tokio::time::timeout(SIGNAL_DELAY, interrupt.recv()).await.map_or(ended, |_| Ok(()))
+        }
     }
 }
 
