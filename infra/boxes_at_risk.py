@@ -24,9 +24,14 @@ def _group_of_each_node(region: str, groups: list[str]) -> dict[str, str]:
     """EKS names a node after its instance's private DNS name, or after its ID."""
     found = {}
     for group in groups:
-        members = {"Name": "tag:aws:autoscaling:groupName", "Values": [group]}
-        reply = _aws(region, "ec2", "describe-instances", f"--filters={json.dumps([members])}")
-        for launch in reply["Reservations"]:
+        name_option = f"--auto-scaling-group-names={group}"
+        described = _aws(region, "autoscaling", "describe-auto-scaling-groups", name_option)
+        members = [it for each in described["AutoScalingGroups"] for it in each["Instances"]]
+        if not members:
+            continue
+        ids = [member["InstanceId"] for member in members]
+        launches = _aws(region, "ec2", "describe-instances", "--instance-ids", *ids)
+        for launch in launches["Reservations"]:
             for instance in launch["Instances"]:
                 for name in filter(None, [instance["InstanceId"], instance.get("PrivateDnsName")]):
                     found[name.partition(".")[0]] = group
@@ -34,14 +39,14 @@ def _group_of_each_node(region: str, groups: list[str]) -> dict[str, str]:
 
 
 def _rows(region: str, table: str, status: str) -> list[dict[str, Any]]:
-    query = {
-        "TableName": table,
-        "IndexName": "StatusIndex",
-        "KeyConditionExpression": "#status = :status",
-        "ExpressionAttributeNames": {"#status": "status"},
-        "ExpressionAttributeValues": {":status": {"S": status}},
-    }
-    items = _aws(region, "dynamodb", "query", f"--cli-input-json={json.dumps(query)}")["Items"]
+    query = [
+        f"--table-name={table}",
+        "--index-name=StatusIndex",
+        "--key-condition-expression=#status = :status",
+        f"--expression-attribute-names={json.dumps({'#status': 'status'})}",
+        f"--expression-attribute-values={json.dumps({':status': {'S': status}})}",
+    ]
+    items = _aws(region, "dynamodb", "query", *query)["Items"]
     return [{name: value.get("S") for name, value in item.items()} for item in items]
 
 

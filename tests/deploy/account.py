@@ -99,8 +99,8 @@ class Account:
             # S3 Control puts the account's ID before the host's name, which then has no address.
             "HTTP_PROXY": self.eks.url,
             "HTTPS_PROXY": self.eks.url,  # It refuses, so nothing leaves this machine.
-            "NO_PROXY": "",
-            "no_proxy": "",
+            "NO_PROXY": "127.0.0.1",  # The proxy knows only one of the emulators.
+            "no_proxy": "127.0.0.1",
             "TF_CLI_ARGS": "-no-color",
         }
 
