@@ -6,9 +6,9 @@ TESTS ?= tests/e2e
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpuslice
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 
-# `$(TOOL) conda|pip NAME SPEC...` installs a pinned set into the cache once, and prints its prefix.
+# `$(TOOL) NAME` installs a pinned set into the cache once, and prints its prefix.
 TOOL := python3 tests/sandbox/tools.py
-RUNNER = $(or $(shell $(TOOL) path runner),$(error the test runner could not be installed))/bin
+RUNNER = $(or $(shell $(TOOL) runner),$(error the test runner could not be installed))/bin
 PYTHON = PYTHONPATH='$(CURDIR)/tests' '$(RUNNER)/python'
 PYTEST = $(PYTHON) -m pytest
 RUN_SANDBOX = $(PYTHON) -m sandbox --directory '$(SANDBOX)' --profile '$(PROFILE)'
@@ -65,6 +65,6 @@ lint: ## Check formatting, lints and types
 	'$(RUNNER)/ruff' check
 	'$(RUNNER)/mypy'
 	{ git ls-files '*.sh'; git grep -lIE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.py' ':!*.rs' ':!*.tftpl'; } | sort -u \
-		| xargs '$(shell $(TOOL) path shellcheck)/bin/shellcheck' -x -P SCRIPTDIR
+		| xargs '$(shell $(TOOL) shellcheck)/bin/shellcheck' -x -P SCRIPTDIR
 
 -include infra/infra.mk tests/box/box.mk tests/bench/bench.mk

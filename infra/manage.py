@@ -21,6 +21,7 @@ from typing import Any
 
 import boxes_at_risk
 import gateway_image
+import toolchain
 
 INFRA = Path(__file__).resolve().parent
 ROOT = INFRA.parent
@@ -65,8 +66,7 @@ def output_of(*command: str | Path, cwd: Path = ROOT) -> str:
 def use(tools: str) -> Path:
     """Installs a set of tools if need be, and puts it first on PATH."""
     installer, *specs = TOOLS[tools]
-    script = ROOT / "tests/sandbox/tools.py"
-    prefix = Path(output_of(sys.executable, script, installer, tools, *specs).strip())
+    prefix = (toolchain.conda if installer == "conda" else toolchain.pip)(tools, specs)
     os.environ["PATH"] = f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
     return prefix
 

@@ -4,13 +4,14 @@ use anyhow::{Result, bail, ensure};
 use gpuslice_core::id::ReservationId;
 use gpuslice_platform::item;
 use gpuslice_platform::store::directory;
+use gpuslice_platform::wire::message::CLIENT_VERSION;
 use gpuslice_platform::wire::message::is_word;
 use gpuslice_platform::wire::row::is_ours;
 
 use crate::connect::Deployment;
 use crate::output::Output;
-use crate::requests::{ANSWER_DEADLINE, CLIENT_VERSION, Watch, read_row, send, show};
-use crate::row::Attributes;
+use crate::requests::{ANSWER_DEADLINE, Watch, read_row, send, show};
+use gpuslice_platform::wire::attributes::Attributes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,7 +74,7 @@ async fn resolve(deployment: &Deployment, user: &str, typed: &str) -> Result<Res
     if uuid::Uuid::try_parse(typed).is_ok() {
         return Ok(typed.parse()?);
     }
-    let tables = &*deployment.outside.tables;
+    let tables = &*deployment.clients.tables;
     let mut matches = directory::live(tables, user, typed).await?;
     if let (true, Ok(start)) = (matches.is_empty(), typed.parse()) {
         let holder = directory::name_holder(tables, &start).await?;
@@ -83,7 +84,7 @@ async fn resolve(deployment: &Deployment, user: &str, typed: &str) -> Result<Res
         [only] => Ok(only.id.clone()),
         [] => bail!("{user} has no live reservation whose ID starts with {typed}"),
         several => {
-            let ids: Vec<_> = several.iter().map(|listing| listing.id.short()).collect();
+            let ids: Vec<_> = several.iter().map(|live| live.id.short()).collect();
             bail!("{typed} starts several IDs: {}. Give more of it", ids.join(", "))
         }
     }

@@ -1,7 +1,8 @@
 //! `gpuslice disk`. The stock client's own rename retags snapshots, which we do not go by.
 
 use anyhow::Result;
-use gpuslice_control::disks;
+use gpuslice_control::commands::execute;
+use gpuslice_core::command::{self, Caller, DiskCommand};
 use serde_json::json;
 
 use crate::connect::Deployment;
@@ -30,13 +31,17 @@ pub enum Command {
 pub async fn run(command: Command, deployment: &Deployment, output: Output) -> Result<()> {
     let (Command::Rename { user, .. } | Command::Restore { user, .. }) = &command;
     let user = user.as_ref().unwrap_or(&deployment.caller);
+    let caller = Caller { user: user.clone(), sent: deployment.now(), ..Caller::default() };
+    let run = async |name: &String, command| {
+        execute(deployment, &caller, &command::Command::Disk { name: name.clone(), command }).await
+    };
     let (done, said) = match &command {
         Command::Rename { old, new, .. } => {
-            disks::rename(deployment, user, old, new).await?;
+            run(old, DiskCommand::RenameTo(new.clone())).await?;
             (json!({ "user": user, "old": old, "new": new }), format!("'{old}' is now '{new}'"))
         }
         Command::Restore { name, snapshot, .. } => {
-            disks::restore(deployment, user, name, snapshot).await?;
+            run(name, DiskCommand::Restore(snapshot.clone())).await?;
             let done = json!({ "user": user, "disk": name, "snapshot": snapshot });
             (done, format!("'{name}' now starts from {snapshot}"))
         }

@@ -14,7 +14,7 @@ mod output;
 mod queue;
 mod requests;
 mod reserve;
-mod row;
+
 mod settings;
 mod setup;
 mod simulate;

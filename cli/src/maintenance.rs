@@ -1,10 +1,9 @@
 //! `gpuslice maintenance`: refuses new requests for a SKU. What runs or waits is left alone.
 
 use anyhow::Result;
-use gpuslice_control::availability::pass_on_maintenance;
-use gpuslice_platform::ports::{Result as Reached, Table};
-use gpuslice_platform::wire::availability::{Row, set_maintenance};
-use serde::Serialize;
+use gpuslice_control::availability::{pass_on_maintenance, rows};
+use gpuslice_control::queries::{Closure, closures};
+use gpuslice_platform::wire::availability::set_maintenance;
 
 use crate::connect::Deployment;
 use crate::output::{Color, Output, cell, table};
@@ -28,12 +27,6 @@ enum Switch {
     Off { sku: String },
 }
 
-#[derive(Serialize)]
-pub struct Closure {
-    pub sku: String,
-    pub reason: String,
-}
-
 pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<()> {
     if let Some(switch) = &args.switch {
         let (sku, reason) = match switch {
@@ -41,7 +34,7 @@ pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<
             Switch::Off { sku } => (sku, None),
         };
         let write = set_maintenance(&deployment.sku(sku)?.name, reason);
-        deployment.outside.tables.write(vec![write]).await?;
+        deployment.clients.tables.write(vec![write]).await?;
         pass_on_maintenance(deployment, &rows(deployment).await?).await?;
     }
     Ok(output.show(&closures(deployment).await?, |closures| {
@@ -54,20 +47,4 @@ pub async fn run(args: Args, deployment: &Deployment, output: Output) -> Result<
         }
         list.trim_fmt()
     })?)
-}
-
-/// Every SKU that takes no requests, in the catalog's order.
-pub async fn closures(deployment: &Deployment) -> Reached<Vec<Closure>> {
-    let rows = rows(deployment).await?;
-    let reason = |name: &str| rows.iter().find(|row| row.sku() == name)?.maintenance();
-    let closures = deployment.catalog.skus().iter().filter_map(|sku| {
-        let pool = &sku.machine.name;
-        let of_pool = || reason(pool).map(|reason| format!("{reason} (set on {pool})"));
-        Some(Closure { sku: sku.name.clone(), reason: reason(&sku.name).or_else(of_pool)? })
-    });
-    Ok(closures.collect())
-}
-
-async fn rows(deployment: &Deployment) -> Reached<Vec<Row>> {
-    Ok(deployment.outside.tables.scan(Table::Availability).await?.into_iter().map(Row).collect())
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 pub use comfy_table::Color;
 use comfy_table::{Attribute, Cell, CellAlignment, ContentArrangement, Table, presets};
-use gpuslice_core::time::{MINUTE, Timestamp, spoken};
-use serde::{Serialize, Serializer};
+pub use gpuslice_control::queries::Moment;
+use gpuslice_control::queries::Partial;
+use gpuslice_core::time::{MINUTE, humanize};
+use serde::Serialize;
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -25,19 +27,9 @@ impl Output {
     }
 }
 
-/// In JSON, an RFC 3339 time in UTC.
-#[derive(Clone, Copy)]
-pub struct Moment(pub Timestamp);
-
-impl Serialize for Moment {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.format("%Y-%m-%dT%H:%M:%SZ").serialize(serializer)
-    }
-}
-
 /// To the minute, unless it is shorter.
 pub fn span(span: Duration) -> String {
-    spoken(if span < MINUTE { span } else { Duration::from_mins(span.as_secs() / 60) })
+    humanize(if span < MINUTE { span } else { Duration::from_mins(span.as_secs() / 60) })
 }
 
 /// The first few, and how many more there are.
@@ -64,6 +56,12 @@ pub fn remark(text: impl Display) {
         // There is nowhere left to report a failure to.
         let _ = writeln!(io::stderr(), "{}", plain(line));
     }
+}
+
+/// Names on standard error what could not be read, and returns the rest.
+pub fn remark_left_out<T>(Partial { value, left_out }: Partial<T>) -> T {
+    left_out.iter().for_each(|fault| remark(format!("Left out: {fault}")));
+    value
 }
 
 /// Text that can neither send a terminal codes nor reorder the rest of its line.

@@ -12,20 +12,18 @@ use serde::Serialize;
 
 use crate::connect::Deployment;
 use crate::output::{Moment, Output, cell, table};
-use crate::row::Attributes;
+use gpuslice_platform::wire::attributes::Attributes;
 
-/// The release of the stock client whose messages these are.
-pub const CLIENT_VERSION: &str = "0.7.16";
 pub const ANSWER_DEADLINE: Duration = MINUTE;
 
 pub async fn send(deployment: &Deployment, message: Item) -> Result<()> {
     let body = serde_json::to_string(&row::without_nulls(message))?;
-    Ok(deployment.outside.queues.send(Queue::Requests, body, Duration::ZERO).await?)
+    Ok(deployment.clients.queues.send(Queue::Requests, body, Duration::ZERO).await?)
 }
 
 /// Empty if there is none.
 pub async fn read_row(deployment: &Deployment, id: &ReservationId) -> Result<Item, Fault> {
-    deployment.outside.tables.get(row::key(id)).await.map(Option::unwrap_or_default)
+    deployment.clients.tables.get(row::key(id)).await.map(Option::unwrap_or_default)
 }
 
 pub struct Watch<'a> {
@@ -46,7 +44,7 @@ impl<'a> Watch<'a> {
     /// The rows after a pause, which grows with the wait.
     pub async fn next(&mut self) -> Result<Vec<Item>> {
         let pause = (self.waited() / 5).clamp(SECOND / 20, SECOND * 3);
-        self.deployment.outside.clock.pause(pause).await;
+        self.deployment.clients.clock.pause(pause).await;
         Ok(try_join_all(self.ids.iter().map(|id| read_row(self.deployment, id))).await?)
     }
 }

@@ -8,16 +8,17 @@ use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;
 use gpuslice_core::catalog::DeviceKind;
 use gpuslice_core::id::ReservationId;
+use gpuslice_core::policy::limits::MAX_GROUP_NODES;
 use gpuslice_platform::item;
 use gpuslice_platform::ports::Item;
+use gpuslice_platform::wire::message::CLIENT_VERSION;
 use gpuslice_platform::wire::message::Message;
-use gpuslice_platform::wire::reserve::MAX_GROUP_NODES;
 
 use crate::connect::Deployment;
 use crate::output::{Output, remark};
-use crate::requests::{ANSWER_DEADLINE, CLIENT_VERSION, Watch, detail, send, show};
-use crate::row::Attributes;
+use crate::requests::{ANSWER_DEADLINE, Watch, detail, send, show};
 use crate::stock_client;
+use gpuslice_platform::wire::attributes::Attributes;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::connect::Deployment;
 use crate::output::{Moment, Output, cell, figure, table};
-use crate::row::{Attributes, parse_time};
+use gpuslice_platform::wire::attributes::{Attributes, parse_time};
 
 /// gpu-dev sets one of the last three on some rows that lack the first.
 const ENDS: [&str; 4] = ["reservation_ended", "cancelled_at", "expired_at", "failed_at"];

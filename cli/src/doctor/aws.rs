@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use gpuslice_control::queries::Partial;
 use gpuslice_core::reservation::State;
 use gpuslice_core::time::MINUTE;
-use gpuslice_platform::aws::predecessor;
+use gpuslice_migration::predecessor;
 use gpuslice_platform::ports::{Queue, Table};
 use gpuslice_platform::wire::availability::Row;
 
@@ -38,7 +39,7 @@ async fn table(deployment: &Deployment, table: Table) -> Finding {
     let name = deployment.settings.name_of(table.suffix());
     let key = table.key("doctor");
     let key = if table.key_names().1.is_some() { key.and("doctor") } else { key };
-    match deployment.outside.tables.get(key).await {
+    match deployment.clients.tables.get(key).await {
         Ok(_) => Check("table").ok(name),
         Err(fault) => Check("table").problem(format!("{name}: {fault}"), DEPLOY),
     }
@@ -46,7 +47,7 @@ async fn table(deployment: &Deployment, table: Table) -> Finding {
 
 async fn queue(deployment: &Deployment, queue: Queue) -> Finding {
     let name = deployment.settings.name_of(queue.suffix());
-    match deployment.outside.queues.depth(queue).await {
+    match deployment.clients.queues.depth(queue).await {
         Ok(depth) => Check("queue").ok(format!("{name} holds {depth}")),
         Err(fault) => Check("queue").problem(format!("{name}: {fault}"), DEPLOY),
     }
@@ -54,7 +55,7 @@ async fn queue(deployment: &Deployment, queue: Queue) -> Finding {
 
 async fn dead_letters(deployment: &Deployment, queue: Queue) -> Finding {
     let (check, name) = (Check("dead letters"), deployment.settings.name_of(queue.suffix()));
-    match deployment.outside.queues.depth(queue).await {
+    match deployment.clients.queues.depth(queue).await {
         Ok(0) => check.ok(format!("none in {name}")),
         Ok(depth) => check.problem(
             format!("{depth} in {name}"),
@@ -80,7 +81,7 @@ fn senders(deployment: &Deployment) -> Finding {
 async fn availability(deployment: &Deployment) -> Finding {
     let check = Check("availability");
     let remedy = "Unless the deployment is meant to be paused, read availability-updater's log.";
-    let rows = match deployment.outside.tables.scan(Table::Availability).await {
+    let rows = match deployment.clients.tables.scan(Table::Availability).await {
         Ok(rows) => rows,
         Err(fault) => return check.unknown(fault),
     };
@@ -94,12 +95,13 @@ async fn availability(deployment: &Deployment) -> Finding {
 
 async fn ledgers(deployment: &Deployment) -> Finding {
     let check = Check("reservations");
-    let (ledgers, unreadable) =
-        deployment.read_ledgers(deployment.catalog.machines().collect()).await;
-    if !unreadable.is_empty() {
+    let Partial { value: ledgers, left_out } = match deployment.ledgers(None).await {
+        Ok(read) => read,
+        Err(failure) => return check.problem(failure, DEPLOY),
+    };
+    if !left_out.is_empty() {
         let remedy = "Restore the item from a backup of the ledger table, or end its reservation with `gpuslice cancel`.";
-        return check
-            .problem(some_of(unreadable), if ledgers.is_empty() { DEPLOY } else { remedy });
+        return check.problem(some_of(left_out), remedy);
     }
     let live: Vec<_> = ledgers.iter().flat_map(|(_, it)| it.reservations.values()).collect();
     let long_ago = deployment.now() - LATE - deployment.settings.grace;
@@ -108,7 +110,7 @@ async fn ledgers(deployment: &Deployment) -> Finding {
         State::Releasing { since, .. } => *since < long_ago,
         State::Queued(waiting) => {
             let request = &reservation.request;
-            waiting.outlook.is_none() && request.group.is_none() && request.recorded < long_ago
+            waiting.status.is_none() && request.group.is_none() && request.recorded < long_ago
         }
         State::Preparing(_) | State::Ended(_) => false,
     });

@@ -3,7 +3,7 @@
 use gpuslice_control::health;
 use gpuslice_core::catalog::RESOURCE_PREFIX;
 use gpuslice_platform::inventory::{Inventory, TYPE_LABEL, ZONE_LABEL};
-use gpuslice_platform::objects::{Node, slim};
+use gpuslice_platform::objects::{Node, parse_object};
 use gpuslice_platform::ports::{Kind, Result};
 use serde_json::Value;
 
@@ -18,7 +18,7 @@ const SNAPSHOT_CLASS: Kind = Kind::new("snapshot.storage.k8s.io/v1", "volumesnap
 const DEPLOY: &str = "Run `make deploy`, which makes it.";
 
 pub(super) async fn check(deployment: &Deployment) -> Vec<Finding> {
-    let (cluster, settings) = (&deployment.outside.cluster, &deployment.settings);
+    let (cluster, settings) = (&deployment.clients.cluster, &deployment.settings);
     let untyped = format!("!{TYPE_LABEL}");
     let (inventory, nodes, policy, enforcement, storage, snapshots) = futures::join!(
         cluster.inventory(),
@@ -29,7 +29,8 @@ pub(super) async fn check(deployment: &Deployment) -> Vec<Finding> {
         class(deployment, SNAPSHOT_CLASS, "snapshot class", &settings.snapshot_class),
     );
     let access = Check("cluster access");
-    let unlabelled = nodes.and_then(|nodes| nodes.iter().map(slim).collect::<Result<Vec<_>>>());
+    let unlabelled =
+        nodes.and_then(|nodes| nodes.iter().map(parse_object).collect::<Result<Vec<_>>>());
     match inventory.and_then(|inventory| Ok((inventory, unlabelled?))) {
         Ok((inventory, unlabelled)) => vec![
             access.ok(format!("{} nodes, {} pods", inventory.nodes.len(), inventory.pods.len())),
@@ -88,7 +89,7 @@ fn labels(deployment: &Deployment, inventory: &Inventory, unlabelled: &[Node]) -
 
 async fn broken_nodes(deployment: &Deployment, inventory: &Inventory) -> Finding {
     let check = Check("broken nodes");
-    let (ledgers, _) = deployment.read_ledgers(deployment.catalog.machines().collect()).await;
+    let ledgers = deployment.ledgers(None).await.map(|read| read.value).unwrap_or_default();
     match health::broken_nodes(deployment, ledgers.iter().map(|(_, ledger)| ledger), inventory) {
         broken if broken.is_empty() => check.ok("none"),
         broken => check.problem(
@@ -113,7 +114,7 @@ fn devices(deployment: &Deployment, inventory: &Inventory) -> Finding {
 
 async fn policy(deployment: &Deployment) -> Finding {
     let (check, namespace) = (Check("network policy"), &deployment.settings.namespace);
-    match deployment.outside.cluster.list(Kind::NETWORK_POLICY.within(namespace), None).await {
+    match deployment.clients.cluster.list(Kind::NETWORK_POLICY.within(namespace), None).await {
         Ok(policies) if policies.iter().any(|policy| name_of(policy) == BOX_POLICY) => {
             check.ok(format!("{namespace}/{BOX_POLICY}"))
         }
@@ -128,7 +129,7 @@ async fn policy(deployment: &Deployment) -> Finding {
 /// Kubernetes accepts a NetworkPolicy whether or not anything enforces it.
 async fn enforcement(deployment: &Deployment) -> Finding {
     let check = Check("policy enforcement");
-    let daemons = match deployment.outside.cluster.list(DAEMON_SET.everywhere(), None).await {
+    let daemons = match deployment.clients.cluster.list(DAEMON_SET.everywhere(), None).await {
         Ok(daemons) => daemons,
         Err(fault) => return check.unknown(fault),
     };
@@ -157,7 +158,7 @@ async fn enforcement(deployment: &Deployment) -> Finding {
 }
 
 async fn class(deployment: &Deployment, kind: Kind, check: &str, name: &str) -> Finding {
-    match deployment.outside.cluster.get(kind.everywhere(), name).await {
+    match deployment.clients.cluster.get(kind.everywhere(), name).await {
         Ok(Some(_)) => Check(check).ok(name),
         Ok(None) => {
             Check(check).problem(format!("{name} is missing, so disks cannot work"), DEPLOY)

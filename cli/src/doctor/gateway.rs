@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use gpuslice_platform::objects::{Pod, slim};
+use gpuslice_platform::objects::{Pod, parse_object};
 use gpuslice_platform::ports::Kind;
 use gpuslice_platform::wire::excerpt;
 use gpuslice_platform::wire::gateway::Gateway;
@@ -80,8 +80,10 @@ async fn probe_directly(gateway: &Gateway) -> Result<()> {
 
 async fn replicas(deployment: &Deployment) -> Finding {
     let check = Check("gateway replicas");
-    let pods = deployment.outside.cluster.list(Kind::POD.within(NAMESPACE), None).await;
-    let pods = match pods.and_then(|pods| pods.iter().map(slim).collect::<Result<Vec<Pod>, _>>()) {
+    let pods = deployment.clients.cluster.list(Kind::POD.within(NAMESPACE), None).await;
+    let pods = match pods
+        .and_then(|pods| pods.iter().map(parse_object).collect::<Result<Vec<Pod>, _>>())
+    {
         Ok(pods) => pods,
         Err(fault) => return check.unknown(fault),
     };

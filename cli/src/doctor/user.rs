@@ -38,7 +38,7 @@ pub(super) async fn check(deployment: &Deployment) -> Vec<Finding> {
 
 async fn queue(deployment: &Deployment) -> Finding {
     let check = Check("request queue");
-    match deployment.outside.queues.depth(Queue::Requests).await {
+    match deployment.clients.queues.depth(Queue::Requests).await {
         Ok(_) => check.ok("found"),
         Err(fault) => check.problem(fault, "Ask the operator to give your role the user policy."),
     }

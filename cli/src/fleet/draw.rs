@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 
 use gpuslice_core::time::Timestamp;
 
-use super::{Holder, Node, Pool, Report, Strip, Unit};
 use crate::output::{Color, Moment, cell, figure, lines, plain, some_of, span, table};
+use gpuslice_control::queries::fleet_view::{
+    DeviceGroup, DeviceState, FleetView, Holder, NodeView, PoolView,
+};
 
 /// A pool with more nodes than this no longer fits a screen or two.
 const MAX_ROWS: usize = 32;
@@ -15,9 +17,9 @@ const NODES_A_LINE: usize = 50;
 const UNITS_A_LINE: usize = 32;
 const HOLDER_MARKS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwyz";
 
-pub(super) fn report(report: &Report, all: bool, now: Timestamp) -> String {
+pub(super) fn report(report: &FleetView, all: bool, now: Timestamp) -> String {
     let mut parts = Vec::new();
-    let is_large = |pool: &Pool| !all && pool.nodes.len() > MAX_ROWS;
+    let is_large = |pool: &PoolView| !all && pool.nodes.len() > MAX_ROWS;
     if report.pools.is_empty() {
         parts.push("No node has a GpuType label that the catalog knows.".into());
     } else {
@@ -55,7 +57,7 @@ pub(super) fn report(report: &Report, all: bool, now: Timestamp) -> String {
     parts.join("\n\n")
 }
 
-fn supply(pools: &[Pool]) -> String {
+fn supply(pools: &[PoolView]) -> String {
     let mut list = table(&["SKU", "TOTAL", "FREE", "LARGEST NOW", "WAITING", ""]);
     for supply in pools.iter().flat_map(|pool| &pool.skus) {
         let maintenance = supply.maintenance.iter().map(|why| format!("under maintenance: {why}"));
@@ -73,7 +75,7 @@ fn supply(pools: &[Pool]) -> String {
     list.trim_fmt()
 }
 
-fn rows(pool: &Pool, now: Timestamp) -> String {
+fn rows(pool: &PoolView, now: Timestamp) -> String {
     let mut list = table(&["NODE", "ZONE", "DEVICES", "HELD BY"]);
     for node in &pool.nodes {
         let withheld = node.withheld.iter().map(|why| format!("withheld: {why}"));
@@ -95,9 +97,9 @@ fn rows(pool: &Pool, now: Timestamp) -> String {
     list.trim_fmt()
 }
 
-fn devices(node: &Node) -> Vec<String> {
-    let marks = |units: &[Unit]| units.iter().map(|unit| mark(*unit)).collect::<String>();
-    let (cards, kinds): (Vec<&Strip>, Vec<_>) =
+fn devices(node: &NodeView) -> Vec<String> {
+    let marks = |units: &[DeviceState]| units.iter().map(|unit| mark(*unit)).collect::<String>();
+    let (cards, kinds): (Vec<&DeviceGroup>, Vec<_>) =
         node.devices.iter().partition(|it| it.card.is_some());
     let cards = cards.chunks(4).map(|cards| {
         cards.iter().map(|card| format!("[{}]", marks(&card.units))).collect::<String>()
@@ -108,13 +110,13 @@ fn devices(node: &Node) -> Vec<String> {
     cards.chain(kinds).collect()
 }
 
-fn mark(unit: Unit) -> char {
+fn mark(unit: DeviceState) -> char {
     match unit {
-        Unit::Free => '.',
-        Unit::Withheld => 'x',
-        Unit::Foreign => '#',
-        Unit::Leaving => '~',
-        Unit::Held(index) => HOLDER_MARKS.get(index).map_or('*', |mark| char::from(*mark)),
+        DeviceState::Free => '.',
+        DeviceState::Withheld => 'x',
+        DeviceState::Foreign => '#',
+        DeviceState::Leaving => '~',
+        DeviceState::Held(index) => HOLDER_MARKS.get(index).map_or('*', |mark| char::from(*mark)),
     }
 }
 
@@ -124,16 +126,17 @@ fn holder(index: usize, holder: &Holder, now: Timestamp) -> String {
     let term = holder.until.map_or(holder.state.into(), left);
     format!(
         "{} {user} {}, {count} x {sku}, {term}",
-        mark(Unit::Held(index)),
+        mark(DeviceState::Held(index)),
         reservation_id.short()
     )
 }
 
 /// A whole node in one character.
-fn load(node: &Node) -> char {
+fn load(node: &NodeView) -> char {
     let units = || node.devices.iter().flat_map(|strip| &strip.units);
-    let free = units().filter(|unit| **unit == Unit::Free).count();
-    let held = units().filter(|unit| !matches!(unit, Unit::Free | Unit::Withheld)).count();
+    let free = units().filter(|unit| **unit == DeviceState::Free).count();
+    let held =
+        units().filter(|unit| !matches!(unit, DeviceState::Free | DeviceState::Withheld)).count();
     match (held, free) {
         _ if node.withheld.is_some() => 'x',
         (0, _) => '.',
@@ -142,8 +145,8 @@ fn load(node: &Node) -> char {
     }
 }
 
-fn overview(pool: &Pool) -> String {
-    let mut zones: BTreeMap<&str, Vec<&Node>> = BTreeMap::new();
+fn overview(pool: &PoolView) -> String {
+    let mut zones: BTreeMap<&str, Vec<&NodeView>> = BTreeMap::new();
     let mut troubles: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     let mut users: BTreeMap<&str, Vec<&Holder>> = BTreeMap::new();
     for node in &pool.nodes {

@@ -6,7 +6,7 @@ use gpuslice_control::Service;
 use gpuslice_control::reconcile::declarations::Declarations;
 use gpuslice_core::layout::NodeLayout;
 use gpuslice_core::layout::declared::{Declaration, Target};
-use gpuslice_core::reslice::Sight;
+use gpuslice_core::reslice::SlicingState;
 use serde::Serialize;
 
 use crate::output::{cell, figure, plain, table};
@@ -40,14 +40,11 @@ struct GpuDiff {
 
 impl Diff {
     /// The nodes that `proposed` would govern or, with none, all that have a layout or a change.
-    pub async fn survey(
-        service: &Service,
-        proposed: Option<&[Declaration]>,
-    ) -> anyhow::Result<Self> {
+    pub async fn read(service: &Service, proposed: Option<&[Declaration]>) -> anyhow::Result<Self> {
         let (mut declarations, ledgers, inventory) = futures::try_join!(
             Declarations::load(service),
             service.store.load_all(),
-            service.outside.cluster.inventory()
+            service.clients.cluster.inventory()
         )?;
         let ledgers = ledgers.pools;
         declarations.add(proposed.unwrap_or_default().iter().cloned());
@@ -61,15 +58,16 @@ impl Diff {
         let (mut nodes, mut vacant) = (Vec::new(), shown.clone());
         let claimed: BTreeSet<_> =
             ledgers.values().flat_map(|snapshot| snapshot.ledger.claimed_nodes()).collect();
-        for (node, sight) in inventory.sights(&service.catalog) {
+        for (node, observed) in inventory.slicing_states(&service.catalog) {
             declarations.targets_of(node).for_each(|target| _ = vacant.remove(&target));
             let name = &node.metadata.name;
-            let record = ledgers.get(&sight.pool).and_then(|pool| pool.ledger.nodes.get(name));
+            let record = ledgers.get(&observed.pool).and_then(|pool| pool.ledger.nodes.get(name));
             let status = record.and_then(|record| record.slicing.status());
             let declaration = declarations.of(node);
             let is_meant = declarations.targets_of(node).any(|target| shown.contains(&target));
             if is_meant || (proposed.is_none() && status.is_some()) {
-                let mut diff = NodeDiff::new(name, &sight, declaration, claimed.contains(&**name));
+                let mut diff =
+                    NodeDiff::new(name, &observed, declaration, claimed.contains(&**name));
                 diff.notes.extend(status);
                 nodes.push(diff);
             }
@@ -102,26 +100,34 @@ impl Diff {
 }
 
 impl NodeDiff {
-    fn new(name: &str, sight: &Sight, declaration: Option<&Declaration>, is_claimed: bool) -> Self {
-        let wanted = declaration.map(|declaration| sight.layout_under(declaration)).transpose();
-        let (before, after) = (sight.layout(), wanted.clone().unwrap_or_default());
-        let change = after.as_ref().filter(|after| !sight.has(after));
+    fn new(
+        name: &str,
+        observed: &SlicingState,
+        declaration: Option<&Declaration>,
+        is_claimed: bool,
+    ) -> Self {
+        let wanted = declaration.map(|declaration| observed.layout_under(declaration)).transpose();
+        let (before, after) = (observed.layout(), wanted.clone().unwrap_or_default());
+        let change = after.as_ref().filter(|after| !observed.has(after));
         let is_sliced = before.iter().flat_map(|layout| &layout.0).any(|card| !card.is_whole());
         let remarks = [
             (
-                sight.is_held || is_claimed,
+                observed.is_held || is_claimed,
                 "it is in use: nothing new starts on it, and it changes once its users have left",
             ),
             (
-                change.is_some_and(|after| sight.needs_reset(after)),
+                change.is_some_and(|after| observed.needs_reset(after)),
                 "its GPUs will be reset, which can reboot it",
             ),
             (
-                is_sliced && sight.named.is_none(),
+                is_sliced && observed.named.is_none(),
                 "which GPU holds which slices now is a guess from its totals",
             ),
             (before == after, "it has drifted from this layout, which will be applied again"),
-            (sight.is_on_demand, "it will not be sliced on demand while it has a declared layout"),
+            (
+                observed.is_on_demand,
+                "it will not be sliced on demand while it has a declared layout",
+            ),
         ];
         let notes = remarks.into_iter().filter(|(holds, _)| *holds && change.is_some());
         let card = |layout: &Option<NodeLayout>, gpu: usize| {
@@ -130,13 +136,13 @@ impl NodeDiff {
         let gpu = |gpu| GpuDiff { gpu, before: card(&before, gpu), after: card(&after, gpu) };
         Self {
             node: name.to_owned(),
-            pool: sight.pool.clone(),
+            pool: observed.pool.clone(),
             layout: declaration.map(|declaration| declaration.name.clone()),
             declared_for: declaration.map(|declaration| declaration.target.clone()),
             changes: change.is_some(),
             refusal: wanted.err(),
-            notes: notes.map(|(_, note)| note.to_owned()).chain(sight.doubt.clone()).collect(),
-            gpus: (0..sight.gpus as usize).map(gpu).collect(),
+            notes: notes.map(|(_, note)| note.to_owned()).chain(observed.doubt.clone()).collect(),
+            gpus: (0..observed.gpus as usize).map(gpu).collect(),
         }
     }
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use gpuslice_control::Service;
+use gpuslice_control::follow_up::Subject;
 use gpuslice_control::reconcile::declarations::{self, Declarations};
-use gpuslice_control::wake::Subject;
 use gpuslice_core::layout::declared::{Assignment, Declaration, LayoutFile, Target};
 use gpuslice_core::layout::import::{Imported, import};
 use gpuslice_platform::settings::{Settings, read_text};
@@ -74,7 +74,7 @@ pub async fn run(command: Command, output: Output) -> anyhow::Result<()> {
         Command::Plan { file } => apply(&file, true, output).await,
         Command::Apply { file, dry_run } => apply(&file, dry_run, output).await,
         Command::Status => {
-            let diff = Diff::survey(&*connect().await?, None).await?;
+            let diff = Diff::read(&*connect().await?, None).await?;
             Ok(output.show(&diff, Diff::describe)?)
         }
         Command::Forget { target } => forget(target, output).await,
@@ -100,13 +100,13 @@ async fn apply(path: &Path, is_dry_run: bool, output: Output) -> anyhow::Result<
         "{} gives no node or group a layout; add them under 'assign'",
         path.display()
     );
-    let survey = async {
+    let read = async {
         let service = connect().await?;
-        let diff = Diff::survey(&service, Some(&declared)).await?;
+        let diff = Diff::read(&service, Some(&declared)).await?;
         anyhow::Ok((service, diff))
     };
     let (service, diff) =
-        survey.await.context("the file is valid, but the nodes could not be read")?;
+        read.await.context("the file is valid, but the nodes could not be read")?;
     output.show(&diff, Diff::describe)?;
     if let Some(refused) = diff.nodes.iter().find(|node| node.refusal.is_some()) {
         bail!(

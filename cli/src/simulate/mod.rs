@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::value_parser;
 use gpuslice_core::layout::NodeLayout;
+use gpuslice_core::policy::order::QueueOrder;
 use gpuslice_core::simulate::{Comparison, MAX_NODES, Setup, Workload, compare};
 use gpuslice_platform::settings::{Settings, read_text_within};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -52,7 +53,11 @@ pub fn run(args: Args, output: Output) -> anyhow::Result<()> {
     let style = ProgressStyle::with_template("{msg:12} {wide_bar} {elapsed}")?;
     let bar = ProgressBar::new(PROGRESS_STEPS).with_style(style);
     bar.enable_steady_tick(Duration::from_millis(200));
-    let setup = Setup { nodes: args.nodes, reslice: Duration::from_secs(args.reslice_seconds) };
+    let setup = Setup {
+        nodes: args.nodes,
+        reslice: Duration::from_secs(args.reslice_seconds),
+        order: QueueOrder::Arrival,
+    };
     let comparison = compare(&workload, setup, &mut |strategy, done| {
         bar.set_message(strategy);
         bar.set_position((done * PROGRESS_STEPS as f64) as u64);
@@ -88,7 +93,7 @@ fn describe(title: &str, comparison: &Comparison) -> String {
          best_static: the best of {} fixed layouts is\n{}",
         rows.trim_fmt(),
         on_demand.reslices.unwrap_or(0),
-        on_demand.loans.unwrap_or(0),
+        on_demand.substitutions.unwrap_or(0),
         best_static.layouts_tried.unwrap_or(0),
         nodes_by_layout(best_static.layout.as_deref().unwrap_or_default()),
     )

@@ -1,29 +1,28 @@
 //! Changes a pool's ledger from outside the pool's own pass.
 
 use gpuslice_core::ledger::Ledger;
-use gpuslice_platform::ports::{Fault, Result};
+use gpuslice_platform::ports::Result;
 
 use crate::Service;
-use crate::commit::Extras;
-
-const ATTEMPTS: usize = 7;
+use crate::commit::CommitExtras;
 
 impl Service {
-    /// Commits and announces what `change` makes of the current ledger. After a lost race it runs
-    /// again on the newer one, so it must have no other effect. Returns what its last run did.
+    /// Applies `change` to the current ledger, commits the result and publishes its events. After a
+    /// lost race `change` runs again on the newer ledger, so it must have no other effect. Returns
+    /// the result of its last run.
     pub(crate) async fn amend<T>(
         &self,
         pool: &str,
         change: impl Fn(&mut Ledger) -> T,
     ) -> Result<T> {
-        for _ in 0..ATTEMPTS {
+        let attempt = async || {
             let before = self.store.load(pool).await?;
             let mut ledger = before.ledger.clone();
             let outcome = change(&mut ledger);
-            if self.try_commit(&before, ledger, Extras::default()).await? {
-                return Ok(outcome);
-            }
-        }
-        Err(Fault::Passing(format!("the ledger of {pool} keeps changing")))
+            let committed = self.commit(&before, ledger, CommitExtras::default()).await?;
+            self.publish_events(committed.events).await;
+            Ok(outcome)
+        };
+        self.retry_lost_races(&format!("the ledger of {pool}"), attempt).await
     }
 }

@@ -25,11 +25,10 @@ pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> 
 /// Returns how many rows it refreshed. If the cluster or a pool's ledger cannot be read, the figures
 /// that depend on it stay, with their old timestamp. `changed_at` is when the change that calls for this was made.
 pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result<usize> {
-    let outside = &service.outside;
+    let clients = &service.clients;
     let observed_at = service.now();
-    let rows: Vec<_> =
-        outside.tables.scan(Table::Availability).await?.into_iter().map(Row).collect();
-    // A burst sends many events, and one refresh that began after them answers them all.
+    let rows = rows(service).await?;
+    // A burst sends many events. One refresh that began after the last of them covers them all.
     let oldest = rows.iter().map(Row::observed_at).min().flatten();
     if changed_at
         .is_some_and(|changed_at| observed_at < changed_at + RECENT && oldest > Some(changed_at))
@@ -39,9 +38,9 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
 
     // In either order, a claim that starts or ends between these reads is counted as held.
     let (inventory, ledgers, groups) = futures::join!(
-        outside.cluster.inventory(),
+        clients.cluster.inventory(),
         service.store.load_all(),
-        outside.groups.list()
+        clients.groups.list()
     );
     let (inventory, ledgers) = (inventory?, ledgers?);
     let groups = groups
@@ -56,11 +55,10 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
             continue;
         }
         let ledger = ledgers.pools.get(&machine.name).map_or(&empty, |snapshot| &snapshot.ledger);
-        let fleet = service.fleet(&inventory, machine, &[ledger]).await;
-        let queue = ledger.queue();
-        for offer in ledger.offers(&service.scene(machine, &fleet, service.now())) {
+        let context = service.planning_context(&inventory, machine, &[ledger]).await;
+        for (offer, waiting) in ledger.offers(&context) {
             let Some(sku) = service.catalog.sku(&offer.sku) else { continue };
-            let waiting = queue.iter().filter(|unit| unit[0].request.ask.sku == sku.name).count();
+
             // Each metric is billed by the month, so a SKU that nobody has or wants gets none.
             if offer.total > 0 || waiting > 0 {
                 for (metric, value) in [
@@ -68,7 +66,7 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
                     ("Total", offer.total.into()),
                     ("Queued", waiting as f64),
                 ] {
-                    outside.events.measure(metric, Some(&sku.name), value);
+                    clients.events.measure(metric, Some(&sku.name), value);
                 }
             }
             let instances = instances(service, sku, machine, &offer, groups.as_deref());
@@ -87,17 +85,23 @@ pub async fn refresh(service: &Service, changed_at: Option<Timestamp>) -> Result
             .filter(|row| service.catalog.sku(row.sku()).is_none())
             .map(|row| availability::key(row.sku()).delete()),
     );
-    // Each row by itself: one that a later refresh has written must not hold back the rest.
-    try_join_all(writes.into_iter().map(|write| outside.tables.attempt(vec![write]))).await?;
+    // Rows are written one by one, so a row that a later refresh has written does not block the
+    // rest.
+    try_join_all(writes.into_iter().map(|write| clients.tables.attempt(vec![write]))).await?;
     pass_on_maintenance(service, &rows).await?;
-    outside.events.measure("AvailabilityRefreshed", None, 1.0);
+    clients.events.measure("AvailabilityRefreshed", None, 1.0);
     Ok(refreshed)
 }
 
-/// Shows the slices of a closed type as closed, and opens them again with it.
+/// The whole availability table.
+pub async fn rows(service: &Service) -> Result<Vec<Row>> {
+    Ok(service.clients.tables.scan(Table::Availability).await?.into_iter().map(Row).collect())
+}
+
+/// Marks the slices of a type that is under maintenance as closed, and reopens them with the type.
 pub async fn pass_on_maintenance(service: &Service, rows: &[Row]) -> Result<()> {
     let writes = availability::pass_on_maintenance(&service.catalog, rows).into_iter();
-    try_join_all(writes.map(|write| service.outside.tables.attempt(vec![write]))).await.map(drop)
+    try_join_all(writes.map(|write| service.clients.tables.attempt(vec![write]))).await.map(drop)
 }
 
 /// A virtual SKU has no group; it, and a type that has none, count their nodes in service.

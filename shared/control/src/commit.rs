@@ -13,31 +13,31 @@ use gpuslice_platform::wire::{events, row};
 
 use crate::Service;
 
-/// What commits along with a ledger, besides what follows from it.
+/// Writes that commit with a ledger, in addition to those that follow from its changes.
 #[derive(Default)]
-pub struct Extras {
+pub struct CommitExtras {
     /// Reservations taken from the inbox, as their rows show them.
     pub admitted: BTreeMap<ReservationId, Reservation>,
     /// Writes that commit together with a reservation's own change.
-    pub bound: BTreeMap<ReservationId, Vec<Write>>,
+    pub with_reservation: BTreeMap<ReservationId, Vec<Write>>,
     /// Writes that may commit after the rest.
-    pub loose: Vec<Part>,
+    pub afterwards: Vec<Part>,
 }
 
 pub struct Committed {
     pub snapshot: Rc<Snapshot>,
-    /// For [`Service::announce`], which the caller can run beside its other effects.
+    /// For [`Service::publish_events`], which the caller can run beside its other effects.
     pub events: Vec<Event>,
 }
 
-/// A large commit goes in parts, in this order, so that devices are never given before they are
-/// given up, and those who only move up the queue hold up nobody.
+/// A large commit is split into transactions in this order. Devices are released before they are
+/// claimed again, and updates of queue positions come last because nobody waits for them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
     Change,
     Restart,
     Start,
-    Outlook,
+    QueueStatus,
 }
 
 #[derive(Default)]
@@ -48,21 +48,22 @@ struct Consequences {
 }
 
 impl Service {
-    /// Writes nothing if nothing changed. `Fault::Unmet` and `Fault::Conflict` mean that another
+    /// Writes nothing if nothing changed. `Fault::ConditionFailed` and `Fault::Conflict` mean that another
     /// invocation got there first: read again.
     pub async fn commit(
         &self,
         before: &Rc<Snapshot>,
         mut after: Ledger,
-        mut extras: Extras,
+        mut extras: CommitExtras,
     ) -> Result<Committed> {
         let now = self.now();
         let mut consequences = Consequences::default();
         let mut parts = node_parts(&before.ledger, &mut after);
         consequences.capacity_changed = !parts.is_empty();
 
-        let rules = self.rules();
-        let is_finished = |reservation: &&Reservation| after.is_finished(reservation, &rules, now);
+        let timeouts = self.timeouts();
+        let is_finished =
+            |reservation: &&Reservation| after.is_finished(reservation, &timeouts, now);
         let finished: BTreeSet<_> =
             after.reservations.values().filter(is_finished).map(|done| done.id().clone()).collect();
         let has_changed = |member: &&Reservation| {
@@ -78,7 +79,7 @@ impl Service {
 
         let mut ranked = Vec::new();
         for unit in changed_units {
-            let (mut part, mut urgency) = (Part::default(), Urgency::Outlook);
+            let (mut part, mut urgency) = (Part::default(), Urgency::QueueStatus);
             for id in &unit {
                 let old = before.ledger.reservations.get(id).or(extras.admitted.get(id));
                 let (old, new) = old
@@ -86,7 +87,7 @@ impl Service {
                     .expect("reservations enter through the inbox");
                 urgency = urgency.min(urgency_of(old, new));
                 part.writes.extend(self.consequences_of(old, new, now, &mut consequences));
-                part.writes.extend(extras.bound.remove(id).unwrap_or_default());
+                part.writes.extend(extras.with_reservation.remove(id).unwrap_or_default());
                 if finished.contains(id) {
                     after.reservations.remove(id);
                     part.writes.push(directory::give_up_name(id));
@@ -97,9 +98,16 @@ impl Service {
         }
         ranked.sort_by_key(|(urgency, _)| *urgency);
         parts.extend(ranked.into_iter().map(|(_, part)| part));
-        parts.extend(extras.bound.into_values().flatten().map(Part::from).chain(extras.loose));
+        parts.extend(
+            extras
+                .with_reservation
+                .into_values()
+                .flatten()
+                .map(Part::from)
+                .chain(extras.afterwards),
+        );
 
-        if parts.is_empty() && after.agenda == before.ledger.agenda {
+        if parts.is_empty() && after.pool_state == before.ledger.pool_state {
             return Ok(Committed { snapshot: before.clone(), events: Vec::new() });
         }
         let snapshot = self.store.commit(before, after, parts).await?;
@@ -114,16 +122,16 @@ impl Service {
         Ok(Committed { snapshot, events })
     }
 
-    /// Commits and announces. False if another invocation got there first.
+    /// Commits and publishes the events. Returns false if another invocation committed first.
     pub async fn try_commit(
         &self,
         before: &Rc<Snapshot>,
         after: Ledger,
-        extras: Extras,
+        extras: CommitExtras,
     ) -> Result<bool> {
         match self.commit(before, after, extras).await {
-            Ok(committed) => self.announce(committed.events).await,
-            Err(Fault::Unmet(_) | Fault::Conflict(_)) => return Ok(false),
+            Ok(committed) => self.publish_events(committed.events).await,
+            Err(Fault::ConditionFailed(_) | Fault::Conflict(_)) => return Ok(false),
             Err(fault) => return Err(fault),
         }
         Ok(true)
@@ -143,7 +151,7 @@ impl Service {
             writes.push(directory::leave(&new.request.user, new.id()));
         }
         if row::status(old) != row::status(new) {
-            noted.statuses.push((self.rows().picture(new), row::status(old)));
+            noted.statuses.push((self.rows().render(new), row::status(old)));
         }
         let demand = |of: &Reservation| {
             (of.state.placement().is_some(), row::status(of) == "queued", of.attempt, of.duration)
@@ -169,7 +177,7 @@ pub(crate) fn status_event(row: &Item, previous_status: Option<&str>, at: Timest
 
 fn urgency_of(old: &Reservation, new: &Reservation) -> Urgency {
     match (&old.state, &new.state) {
-        (State::Queued(_), State::Queued(_)) => Urgency::Outlook,
+        (State::Queued(_), State::Queued(_)) => Urgency::QueueStatus,
         (State::Queued(_), State::Preparing(_)) => Urgency::Start,
         _ if new.attempt > old.attempt => Urgency::Restart,
         _ => Urgency::Change,

@@ -1,4 +1,4 @@
-//! Puts together the fleet that a pool is planned on.
+//! Puts the cluster's inventory and a pool's ledger together, into what the pool is planned on.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -7,6 +7,7 @@ use gpuslice_core::catalog::Machine;
 use gpuslice_core::fleet::Fleet;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::ledger::Ledger;
+use gpuslice_core::lifecycle::schedule::PlanningContext;
 use gpuslice_core::reservation::Reservation;
 use gpuslice_core::time::{MINUTE, Timestamp};
 use gpuslice_platform::inventory::{Inventory, Viewpoint};
@@ -19,14 +20,14 @@ use crate::Service;
 pub(crate) struct VolumeLimits(RefCell<(BTreeMap<String, u32>, Timestamp)>);
 
 impl Service {
-    /// `ledgers` are versions of the pool's ledger, the newest last. A pod that any of them claims
-    /// is left for the planner to count.
-    pub async fn fleet(
-        &self,
+    /// Every plan and every view of a pool starts here. `ledgers` are versions of the pool's
+    /// ledger, the newest last. A pod that any of them claims is left for the planner to count.
+    pub async fn planning_context<'a>(
+        &'a self,
         inventory: &Inventory,
-        machine: &Machine,
+        machine: &'a Machine,
         ledgers: &[&Ledger],
-    ) -> Fleet {
+    ) -> PlanningContext<'a> {
         let is_claimed = |id: &_, node: &_| ledgers.iter().any(|it| it.is_claimed(id, node));
         let has_unclaimed = RefCell::new(false);
         let mut fleet = self.fleet_as_seen(inventory, machine, &is_claimed, &|_| {
@@ -51,12 +52,17 @@ impl Service {
         if ledgers.last().is_some_and(|it| it.reservations.values().any(Reservation::seeks_disk)) {
             self.refresh_volume_limits().await;
             let limits = &self.volume_limits.0.borrow().0;
-            fleet
-                .nodes
-                .iter_mut()
-                .for_each(|node| node.max_volumes = limits.get(&node.name).copied());
+            fleet.nodes.iter_mut().for_each(|it| it.max_volumes = limits.get(&it.name).copied());
         }
-        fleet
+        let (order, allowances) = (self.policy.order, self.timeouts().allowances);
+        PlanningContext {
+            catalog: &self.catalog,
+            machine,
+            fleet,
+            order,
+            allowances,
+            now: self.now(),
+        }
     }
 
     /// The pool's nodes with no regard to any ledger, for those who ask only what state they are in.

@@ -13,22 +13,22 @@ use crate::Service;
 const LONGEST_RELEASE: Duration = Duration::from_secs(300);
 
 /// The sweep's part. Both figures have alarms.
-pub(crate) fn report(service: &Service, ledgers: &Ledgers, survey: &Inventory) {
+pub(crate) fn report(service: &Service, ledgers: &Ledgers, inventory: &Inventory) {
     let readable = || ledgers.pools.values().map(|snapshot| &snapshot.ledger);
-    let broken = broken_nodes(service, readable(), survey);
+    let broken = broken_nodes(service, readable(), inventory);
     broken.iter().for_each(|node| tracing::warn!(broken = true, "{node}"));
-    service.outside.events.measure("BrokenNodes", None, broken.len() as f64);
+    service.clients.events.measure("BrokenNodes", None, broken.len() as f64);
 
     let long_ago = service.now() - service.settings.grace - LONGEST_RELEASE;
     for reservation in readable().flat_map(|ledger| ledger.reservations.values()) {
         let id = reservation.id();
-        let pause = reservation.setback.as_ref().filter(|it| it.retry_at > service.now());
+        let pause = reservation.failed_attempt.as_ref().filter(|it| it.retry_at > service.now());
         match (&reservation.state, pause) {
             (State::Releasing { since, .. }, _) if *since < long_ago => {
                 service.note_stalled(format_args!("the pod of {id} does not go"))
             }
-            (_, Some(setback)) => {
-                service.note_stalled(format_args!("{id} cannot start: {}", setback.why))
+            (_, Some(failed_attempt)) => {
+                service.note_stalled(format_args!("{id} cannot start: {}", failed_attempt.why))
             }
             _ => {}
         }

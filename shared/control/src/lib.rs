@@ -4,17 +4,20 @@
 
 mod amend;
 pub mod availability;
+pub mod commands;
 pub mod commit;
 pub mod disks;
 mod fleet;
+pub mod follow_up;
 pub mod health;
 pub mod intake;
 pub mod pool;
 pub mod processor;
+pub mod queries;
 pub mod reconcile;
+mod retry;
 pub mod scaling;
 mod service;
 pub mod sweep;
-pub mod wake;
 
 pub use service::{Invocation, Service, serve};

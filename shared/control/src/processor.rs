@@ -7,7 +7,7 @@ use gpuslice_platform::lambda::{batch_reply, deliveries};
 use gpuslice_platform::ports::{Delivery, Fault, Queue, Result};
 use serde_json::Value;
 
-use crate::wake::{Subject, Wake};
+use crate::follow_up::{FollowUp, Subject};
 use crate::{Invocation, intake, pool, scaling};
 
 pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> {
@@ -28,10 +28,10 @@ pub async fn process(invocation: &Invocation<'_>, batch: Vec<(Queue, Delivery)>)
         let wakes = match queue {
             // Only we can write to this queue, so only here is a follow-up believed.
             Queue::Internal => Ok(Vec::from_iter(follow_up(&delivery))),
-            _ if !invocation.has_time() => Err(Fault::Passing("no time is left for it".into())),
+            _ if !invocation.has_time() => Err(Fault::Transient("no time is left for it".into())),
             _ => intake::record(invocation, &delivery)
                 .await
-                .map(|subjects| subjects.into_iter().map(|subject| subject.after(0)).collect()),
+                .map(|reply| reply.passes.into_iter().map(|subject| subject.after(0)).collect()),
         };
         match wakes {
             Ok(wakes) => wakes.into_iter().for_each(|wake| {
@@ -65,7 +65,7 @@ pub async fn process(invocation: &Invocation<'_>, batch: Vec<(Queue, Delivery)>)
     failed
 }
 
-pub(crate) fn follow_up(delivery: &Delivery) -> Option<Wake> {
+pub(crate) fn follow_up(delivery: &Delivery) -> Option<FollowUp> {
     let wake = serde_json::from_str(&delivery.body);
     wake.inspect_err(|error| tracing::error!(message_id = delivery.id, %error, "an unreadable follow-up was dropped")).ok()
 }

@@ -5,15 +5,14 @@ use std::fmt::Display;
 use std::ops::Deref;
 use std::time::Duration;
 
-use gpuslice_core::catalog::{Catalog, Machine};
-use gpuslice_core::fleet::Fleet;
-use gpuslice_core::lifecycle::Rules;
-use gpuslice_core::lifecycle::schedule::Scene;
+use gpuslice_core::catalog::Catalog;
+use gpuslice_core::lifecycle::Timeouts;
 use gpuslice_core::plan::Allowances;
+use gpuslice_core::policy::Policy;
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::devbox::Template;
 use gpuslice_platform::lambda::{self, Call};
-use gpuslice_platform::ports::{Collection, Event, Kind, Outside, Result};
+use gpuslice_platform::ports::{Clients, Collection, Event, Kind, Result};
 use gpuslice_platform::settings::{Settings, read_text};
 use gpuslice_platform::store::Store;
 use gpuslice_platform::wire::row::Rows;
@@ -27,8 +26,9 @@ const WIND_DOWN: Duration = Duration::from_secs(8);
 pub struct Service {
     pub settings: Settings,
     pub catalog: Catalog,
+    pub policy: Policy,
     pub template: Template,
-    pub outside: Outside,
+    pub clients: Clients,
     pub store: Store,
     pub(crate) volume_limits: VolumeLimits,
     /// How many times [`Self::note_stalled`] was called since the sweep last counted.
@@ -40,7 +40,7 @@ pub struct Invocation<'a> {
     pub call: Call,
 }
 
-/// The whole of a function's `main`: builds the clients once, and lends them to each invocation.
+/// The whole of a function's `main`: builds the clients once, and passes them to each invocation.
 pub async fn serve(
     pass: impl AsyncFn(&Invocation<'_>, Value) -> Result<Value>,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
@@ -52,25 +52,26 @@ pub async fn serve(
 impl Service {
     pub async fn from_env() -> anyhow::Result<Self> {
         let settings = Settings::from_env()?;
-        let outside = Outside::connect(&settings).await;
-        Self::new(settings.load_catalog()?, settings, outside)
+        let clients = Clients::connect(&settings).await;
+        Self::new(settings.load_catalog()?, settings, clients)
     }
 
-    pub fn new(catalog: Catalog, settings: Settings, outside: Outside) -> anyhow::Result<Self> {
+    pub fn new(catalog: Catalog, settings: Settings, clients: Clients) -> anyhow::Result<Self> {
         let overlay = settings.pod_overlay.as_deref().map(read_text).transpose()?;
         let template = Template::new(&settings, overlay.as_deref())?;
-        let store = Store::new(outside.tables.clone(), outside.clock.clone());
+        let store = Store::new(clients.tables.clone(), clients.clock.clone());
         let (volume_limits, stalled) = Default::default();
-        Ok(Self { settings, catalog, template, outside, store, volume_limits, stalled })
+        let policy = settings.policy();
+        Ok(Self { settings, catalog, policy, template, clients, store, volume_limits, stalled })
     }
 
     pub fn now(&self) -> Timestamp {
-        self.outside.clock.now()
+        self.clients.clock.now()
     }
 
-    pub fn rules(&self) -> Rules {
+    pub fn timeouts(&self) -> Timeouts {
         let settings = &self.settings;
-        Rules {
+        Timeouts {
             allowances: Allowances {
                 startup: settings.startup,
                 grace: settings.grace,
@@ -93,15 +94,6 @@ impl Service {
         Kind::POD.within(&self.settings.namespace)
     }
 
-    pub fn scene<'a>(
-        &'a self,
-        machine: &'a Machine,
-        fleet: &'a Fleet,
-        now: Timestamp,
-    ) -> Scene<'a> {
-        Scene { catalog: &self.catalog, machine, fleet, allowances: self.rules().allowances, now }
-    }
-
     /// Logs work that failed or is stuck, and will be tried again. The sweep meets all such work
     /// each minute and counts it, so an alarm fires for any that lasts.
     pub(crate) fn note_stalled(&self, what: impl Display) {
@@ -110,9 +102,9 @@ impl Service {
     }
 
     /// Events report what is committed already, so failing to send them fails nothing.
-    pub async fn announce(&self, events: Vec<Event>) {
+    pub async fn publish_events(&self, events: Vec<Event>) {
         if !events.is_empty()
-            && let Err(fault) = self.outside.events.publish(events).await
+            && let Err(fault) = self.clients.events.publish(events).await
         {
             tracing::warn!(%fault, "events were lost");
         }

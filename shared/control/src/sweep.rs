@@ -11,8 +11,8 @@ use gpuslice_core::reservation::State;
 use gpuslice_platform::devbox::Spec;
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::objects::{Metadata, Pod};
+use gpuslice_platform::pod_state;
 use gpuslice_platform::ports::{Fault, Queue, Result};
-use gpuslice_platform::sight;
 use gpuslice_platform::store::{Ledgers, directory};
 use gpuslice_platform::wire::row;
 use serde_json::{Value, json};
@@ -25,72 +25,67 @@ const MAX_DEAD_LETTER_BATCHES: usize = 20;
 
 /// Does all that it can, then returns the first fault, or how many pools there are.
 pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> {
-    let outside = &invocation.outside;
+    let clients = &invocation.clients;
     invocation.stalled.set(0);
-    let (survey, groups, known, answered) = futures::join!(
-        outside.cluster.inventory(),
-        outside.groups.list(),
+    let (inventory, groups, known, answered) = futures::join!(
+        clients.cluster.inventory(),
+        clients.groups.list(),
         invocation.store.pools(),
         answer_dead_letters(invocation)
     );
     let mut outcomes = vec![
         answered,
-        survey.as_ref().map(drop).map_err(Fault::clone),
+        inventory.as_ref().map(drop).map_err(Fault::clone),
         groups.as_ref().map(drop).map_err(Fault::clone),
     ];
-    let (survey, groups) = (survey.ok(), groups.ok());
-    if let Some(survey) = &survey {
-        outcomes.push(scaling::note_interruption(invocation, &event, survey).await);
+    let (inventory, groups) = (inventory.ok(), groups.ok());
+    if let Some(inventory) = &inventory {
+        outcomes.push(scaling::note_interruption(invocation, &event, inventory).await);
     }
 
     // A type that has left the catalog still has reservations to end.
     let pools: BTreeSet<_> =
         invocation.catalog.machines().map(|machine| machine.name.clone()).chain(known?).collect();
-    let tend = async |pool: &String| {
+    let reconcile = async |pool: &String| {
         let mut outcomes = Vec::new();
         // First, so that the pass tells waiters of the machines launched for them.
-        if let (Some(machine), Some(groups), Some(survey)) =
-            (invocation.catalog.machine(pool), &groups, &survey)
+        if let (Some(machine), Some(groups), Some(inventory)) =
+            (invocation.catalog.machine(pool), &groups, &inventory)
         {
-            outcomes.push(scaling::tend(invocation, machine, groups, survey).await);
+            outcomes.push(scaling::reconcile(invocation, machine, groups, inventory).await);
         }
-        outcomes.push(pool::sweep(invocation, pool, survey.as_ref()).await);
+        outcomes.push(pool::sweep(invocation, pool, inventory.as_ref()).await);
         outcomes
     };
-    outcomes.extend(join_all(pools.iter().map(tend)).await.concat());
-    if let Some(survey) = &survey {
-        outcomes.push(tidy(invocation, survey).await);
+    outcomes.extend(join_all(pools.iter().map(reconcile)).await.concat());
+    if let Some(inventory) = &inventory {
+        outcomes.push(tidy(invocation, inventory).await);
     }
     outcomes.push(disks::sweep(invocation).await);
-    outside.events.measure("StalledWork", None, invocation.stalled.get().into());
+    clients.events.measure("StalledWork", None, invocation.stalled.get().into());
     outcomes.into_iter().collect::<Result<()>>().map(|()| json!({ "pools": pools.len() }))
 }
 
-async fn tidy(invocation: &Invocation<'_>, survey: &Inventory) -> Result<()> {
+async fn tidy(invocation: &Invocation<'_>, inventory: &Inventory) -> Result<()> {
     let ledgers = invocation.store.load_all().await?;
-    health::report(invocation, &ledgers, survey);
-    remove_orphans(invocation, &ledgers, survey).await;
+    health::report(invocation, &ledgers, inventory);
+    remove_orphans(invocation, &ledgers, inventory).await;
     for snapshot in ledgers.pools.values() {
-        scaling::forget_departed(invocation, snapshot, survey).await?;
+        scaling::forget_departed(invocation, snapshot, inventory).await?;
     }
-    mend_routes(invocation, &ledgers).await
+    repair_routes(invocation, &ledgers).await
 }
 
-async fn mend_routes(invocation: &Invocation<'_>, ledgers: &Ledgers) -> Result<()> {
-    let (template, cluster) = (&invocation.template, &*invocation.outside.cluster);
+async fn repair_routes(invocation: &Invocation<'_>, ledgers: &Ledgers) -> Result<()> {
+    let (template, cluster) = (&invocation.template, &*invocation.clients.cluster);
     let mut routes = None;
     for ledger in ledgers.pools.values().map(|snapshot| &snapshot.ledger) {
-        for reservation in ledger.reservations.values().filter(|it| it.inherited_pod.is_none()) {
+        for reservation in
+            ledger.reservations.values().filter(|it| it.dev_box.inherited_pod.is_none())
+        {
             let State::Active(running) = &reservation.state else { continue };
-            let (placement, peers) = (&running.placement, &ledger.peers_of(reservation));
-            let spec = Spec {
-                reservation,
-                placement,
-                peers,
-                keys: &[],
-                home_claim: None,
-                shared_claim: None,
-            };
+            let peers = &ledger.peers_of(reservation);
+            let spec = Spec::of(reservation, &running.placement, peers);
             let is_whole =
                 peers.len() >= reservation.request.ask.nodes as usize || peers.is_empty();
             if template.has_routes(spec) && is_whole {
@@ -98,7 +93,8 @@ async fn mend_routes(invocation: &Invocation<'_>, ledgers: &Ledgers) -> Result<(
                     Some(routes) => routes,
                     None => routes.insert(template.routes(cluster).await?),
                 };
-                if let Err(fault) = template.mend(cluster, spec, running.ports.ssh, routes).await {
+                if let Err(fault) = template.repair(cluster, spec, running.ports.ssh, routes).await
+                {
                     invocation.note_stalled(format_args!(
                         "{} cannot be reached: {fault}",
                         reservation.id()
@@ -113,7 +109,7 @@ async fn mend_routes(invocation: &Invocation<'_>, ledgers: &Ledgers) -> Result<(
 async fn answer_dead_letters(invocation: &Invocation<'_>) -> Result<()> {
     for _ in 0..MAX_DEAD_LETTER_BATCHES {
         let letters =
-            invocation.outside.queues.peek(Queue::DeadRequests, HIDE_DEAD_LETTERS).await?;
+            invocation.clients.queues.peek(Queue::DeadRequests, HIDE_DEAD_LETTERS).await?;
         if letters.is_empty() {
             break;
         }
@@ -125,8 +121,8 @@ async fn answer_dead_letters(invocation: &Invocation<'_>) -> Result<()> {
 }
 
 /// Deletes the pods that a stalled invocation made after their claims had ended.
-async fn remove_orphans(invocation: &Invocation<'_>, ledgers: &Ledgers, survey: &Inventory) {
-    for pod in &survey.pods {
+async fn remove_orphans(invocation: &Invocation<'_>, ledgers: &Ledgers, inventory: &Inventory) {
+    for pod in &inventory.pods {
         let Some(id) = pod.metadata.reservation(&invocation.settings.namespace) else { continue };
         let is_kept = ledgers.pools.values().map(|snapshot| &snapshot.ledger).any(|ledger| {
             ledger.reservations.get(&id).is_some_and(|owner| pod.is_claimed_by(owner))
@@ -137,14 +133,14 @@ async fn remove_orphans(invocation: &Invocation<'_>, ledgers: &Ledgers, survey: 
         }
         // A lost node's kubelet will never confirm that the pod has stopped.
         let is_leaving = pod.metadata.deletion_timestamp.is_some();
-        let node = survey.nodes.iter().find(|node| node.metadata.name == pod.spec.node_name);
-        let is_stranded =
-            is_leaving && sight::machine(node).is_lost(&invocation.rules(), invocation.now());
+        let node = inventory.nodes.iter().find(|node| node.metadata.name == pod.spec.node_name);
+        let is_stranded = is_leaving
+            && pod_state::node_state(node).is_lost(&invocation.timeouts(), invocation.now());
         let Metadata { name, uid, .. } = &pod.metadata;
         let remove = async {
             if (!is_leaving || is_stranded) && is_orphan(invocation, &id, pod).await? {
                 tracing::warn!(reservation_id = %id, pod = name, "deleting a pod that has no claim");
-                let cluster = &invocation.outside.cluster;
+                let cluster = &invocation.clients.cluster;
                 cluster.delete(invocation.pods(), name, uid, is_stranded.then_some(0)).await?;
             }
             Ok::<_, Fault>(())
@@ -155,9 +151,9 @@ async fn remove_orphans(invocation: &Invocation<'_>, ledgers: &Ledgers, survey: 
     }
 }
 
-/// Deleting a pod loses someone's work, so each step of the proof is a read of its own.
+/// Deleting a pod loses someone's work, so each condition is checked with a fresh read.
 async fn is_orphan(invocation: &Invocation<'_>, id: &ReservationId, pod: &Pod) -> Result<bool> {
-    let tables = &*invocation.outside.tables;
+    let tables = &*invocation.clients.tables;
     // With no row of ours, it is another deployment's, or is about to be adopted.
     if !tables.get(row::key(id)).await?.is_some_and(|row| row::is_ours(&row)) {
         return Ok(false);

@@ -12,7 +12,8 @@ use gpuslice_core::fleet::{Devices, Fleet, Node, Strategy};
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::layout::{CardLayout, NodeLayout};
 use gpuslice_core::plan::{
-    Allowances, Ask, Claim, Decision, Grant, Memory, Placement, Plan, Pool, Waiter, plan,
+    Allowances, Ask, Claim, Decision, DemandHistory, Grant, Placement, Plan, PlanningInput, Waiter,
+    plan,
 };
 use gpuslice_core::simulate::{idle_node, partitionable_cards};
 use gpuslice_core::time::{MINUTE, Timestamp};
@@ -58,7 +59,7 @@ struct Case<'c> {
     catalog: &'c Catalog,
     fleet: Fleet,
     held: Vec<(ReservationId, Placement, Timestamp)>,
-    memory: Memory,
+    history: DemandHistory,
 }
 
 impl<'c> Case<'c> {
@@ -67,13 +68,13 @@ impl<'c> Case<'c> {
         let machine = catalog.machine("h100").expect("a built-in type");
         let nodes_of_sort = (0..nodes).map(|index| node(catalog, machine, sort, index)).collect();
         let fleet = Fleet { nodes: nodes_of_sort, ..Fleet::default() };
-        let mut case = Self { catalog, fleet, held: Vec::new(), memory: Memory::default() };
+        let mut case = Self { catalog, fleet, held: Vec::new(), history: DemandHistory::default() };
         let gpus =
             HELD_GPUS.map(|(count, times)| vec![ask("h100", count, 1, 480); times * nodes / 5]);
         let slices = HELD_CARD.iter().cycle().take(32 * nodes / 5).map(|sku| ask(sku, 1, 1, 480));
         let asks: Vec<_> = gpus.into_iter().flatten().chain(slices).collect();
         // On fixed nodes, since on-demand ones would be re-sliced for such a burst.
-        let first = case.with_pool(&asks, &Plan::default(), plan);
+        let first = case.with_input(&asks, &Plan::default(), plan);
         for node in &mut case.fleet.nodes {
             node.on_demand = (sort == Sort::OnDemand).then_some(Strategy::Mixed);
         }
@@ -87,14 +88,20 @@ impl<'c> Case<'c> {
             let until = NOW + Duration::from_secs(rng.random_range(60..8 * 3600));
             case.held.push((id, placements.remove(0), until));
         }
-        asks.iter().for_each(|ask| case.memory.note_arrival(catalog, ask, NOW - MINUTE * 120));
+        asks.iter().for_each(|ask| case.history.note_arrival(catalog, ask, NOW - MINUTE * 120));
         case
     }
 
     /// Waiters have the promises that the `last` plan gave them.
-    fn with_pool<T>(&self, asks: &[Ask], last: &Plan, run: impl FnOnce(&Pool<'_>) -> T) -> T {
+    fn with_input<T>(
+        &self,
+        asks: &[Ask],
+        last: &Plan,
+        run: impl FnOnce(&PlanningInput<'_>) -> T,
+    ) -> T {
         let claims = self.held.iter().map(|(id, placement, until)| Claim {
             id,
+            owner: "ada",
             placement,
             until: *until,
             has_disk: false,
@@ -104,16 +111,16 @@ impl<'c> Case<'c> {
                 Some(Decision::Wait { promise, .. }) => promise.as_ref(),
                 _ => None,
             };
-            Waiter { ask, arrived: NOW, has_disk: false, promise, not_before: NOW, shunned: &[] }
+            Waiter { promise, ..Waiter::new("ada", ask, NOW) }
         };
-        run(&Pool {
+        run(&PlanningInput {
             catalog: self.catalog,
             machine: self.catalog.machine("h100").expect("a built-in type"),
             fleet: &self.fleet,
             claims: &claims.collect::<Vec<_>>(),
             queue: &asks.iter().enumerate().map(waiter).collect::<Vec<_>>(),
-            standing: &BTreeMap::new(),
-            memory: &self.memory,
+            constraints: &BTreeMap::new(),
+            history: &self.history,
             allowances: Allowances { startup: MINUTE, grace: MINUTE / 2, reslice: MINUTE * 3 },
             now: NOW,
         })
@@ -168,13 +175,13 @@ impl<'c> Problem<'c> {
             ask(sku, count, nodes, rng.random_range(5..=720))
         };
         let asks: Vec<_> = (0..nodes).map(waiter).collect();
-        let first = case.with_pool(&asks, &Plan::default(), plan);
+        let first = case.with_input(&asks, &Plan::default(), plan);
         Self { case, asks, first }
     }
 
     fn seconds(&self, has_promises: bool) -> f64 {
         let last = if has_promises { &self.first } else { &Plan::default() };
-        self.case.with_pool(&self.asks, last, |pool| {
+        self.case.with_input(&self.asks, last, |pool| {
             let (cpu, wall) = (cpu_time(), Instant::now());
             black_box(plan(black_box(pool)));
             let taken = cpu_time().zip(cpu).map(|(after, before)| after - before);

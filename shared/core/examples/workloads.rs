@@ -8,13 +8,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use gpuslice_core::catalog::Catalog;
+use gpuslice_core::policy::order::QueueOrder;
 use gpuslice_core::simulate::{Setup, Workload, compare};
 use rand::distr::weighted::WeightedIndex;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-const SETUP: Setup = Setup { nodes: 8, reslice: Duration::from_secs(180) };
+const SETUP: Setup =
+    Setup { nodes: 8, reslice: Duration::from_secs(180), order: QueueOrder::Arrival };
 const BUSY_GPUS: f64 = 0.75 * 64.0;
 const DAY: f64 = 86_400.0;
 const HOURS: [f64; 5] = [1.0, 2.0, 4.0, 8.0, 8.0];

@@ -1,23 +1,25 @@
 //! All that is live in one pool: requests, claims and fenced nodes.
 //!
-//! This is the value. It is stored under a version, and a changed copy commits only if that version
-//! is still current.
+//! A ledger is a plain value. It is stored under a version, and a changed copy commits only if that
+//! version is still current.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::id::ReservationId;
-use crate::plan::{Allowances, Fence, Memory, Standing};
-use crate::reservation::{Request, Reservation};
+use crate::plan::{Allowances, DemandHistory, Fence, NodeConstraints};
+use crate::policy::order::place_of;
+use crate::reservation::Reservation;
 use crate::reslice::Slicing;
 use crate::time::Timestamp;
+use crate::waiting::Launch;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub reservations: BTreeMap<ReservationId, Reservation>,
     pub nodes: BTreeMap<String, NodeRecord>,
-    pub agenda: Agenda,
+    pub pool_state: PoolState,
     pub set_aside: SetAside,
 }
 
@@ -39,12 +41,15 @@ impl SetAside {
 /// What concerns the pool as a whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Agenda {
+pub struct PoolState {
     /// When the pool must next be planned. It is stored, so that a crash cannot lose the need.
-    pub review_at: Option<Timestamp>,
-    pub memory: Memory,
+    #[serde(rename = "review_at")]
+    pub replan_at: Option<Timestamp>,
+    #[serde(rename = "memory")]
+    pub history: DemandHistory,
     /// What waiters are told of machines being launched for them.
-    pub supply: Option<String>,
+    #[serde(rename = "supply")]
+    pub launch: Option<Launch>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -65,7 +70,7 @@ pub struct NodeRecord {
 /// A box could not start on the node, through the node's fault. It is dropped when one has started.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quarantine {
-    /// A sentence.
+    /// The cause, as a sentence.
     pub why: String,
     /// Nothing starts there before this.
     pub until: Timestamp,
@@ -138,46 +143,37 @@ impl Ledger {
         placements.map(|held| &*held.node).collect()
     }
 
-    pub fn standing(&self, allowances: Allowances, now: Timestamp) -> BTreeMap<String, Standing> {
-        let standing = |record: &NodeRecord| {
-            let slicing = record.slicing.standing(allowances, now);
+    pub fn constraints(
+        &self,
+        allowances: Allowances,
+        now: Timestamp,
+    ) -> BTreeMap<String, NodeConstraints> {
+        let constraints = |record: &NodeRecord| {
+            let slicing = record.slicing.constraints(allowances, now);
             let is_closed = record.retiring.is_some() || record.quarantine_at(now).is_some();
-            Standing { fence: is_closed.then_some(Fence::Closed).or(slicing.fence), ..slicing }
+            NodeConstraints {
+                fence: is_closed.then_some(Fence::Closed).or(slicing.fence),
+                ..slicing
+            }
         };
-        let closed = Standing { fence: Some(Fence::Closed), ..Standing::default() };
+        let closed = NodeConstraints { fence: Some(Fence::Closed), ..NodeConstraints::default() };
         let unreadable = self.set_aside.nodes.keys().map(|name| (name.clone(), closed.clone()));
-        let readable = self.nodes.iter().map(|(name, record)| (name.clone(), standing(record)));
+        let readable = self.nodes.iter().map(|(name, record)| (name.clone(), constraints(record)));
         readable.chain(unreadable).collect()
     }
 
     /// The nodes that are fenced for a re-slice.
     pub fn reslicing_nodes(&self, allowances: Allowances, now: Timestamp) -> BTreeSet<String> {
-        let mut standing = self.standing(allowances, now);
-        standing.retain(|_, standing| matches!(standing.fence, Some(Fence::Reslicing { .. })));
-        standing.into_keys().collect()
+        let mut constraints = self.constraints(allowances, now);
+        constraints
+            .retain(|_, constraints| matches!(constraints.fence, Some(Fence::Reslicing { .. })));
+        constraints.into_keys().collect()
     }
 
     /// Makes the next pass plan the pool.
-    pub fn request_review(&mut self) {
-        self.agenda.review_at = Some(Timestamp::default());
+    pub fn request_replan(&mut self) {
+        self.pool_state.replan_at = Some(Timestamp::default());
     }
-}
-
-/// Sorts units in order of arrival.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place<'a> {
-    pub arrived: Timestamp,
-    recorded: Timestamp,
-    id: &'a ReservationId,
-}
-
-/// A group has the place of its last part, so it passes nobody who came while it was incomplete.
-pub fn place_of<'a>(unit: &[&'a Reservation]) -> Place<'a> {
-    let place = |member: &&'a Reservation| {
-        let Request { arrived, recorded, id, .. } = &member.request;
-        Place { arrived: *arrived, recorded: *recorded, id }
-    };
-    unit.iter().map(place).max().expect("a unit has a member")
 }
 
 pub fn ids_of(unit: &[&Reservation]) -> Vec<ReservationId> {

@@ -1,14 +1,17 @@
 //! A live reservation: what was asked for, and how far it has come.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{Hold, Mount};
+use crate::dev_box::DevBox;
+use crate::disk::Mount;
 use crate::gateway::GatewayAddress;
 use crate::id::ReservationId;
 use crate::plan::{Ask, Placement, Promise};
 use crate::time::Timestamp;
+use crate::waiting::{AdmissionCheck, PendingCheck, QueueStatus};
 
 /// A valid request for one box.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,8 +20,8 @@ pub struct Request {
     pub user: String,
     pub github_user: String,
     pub name: Option<String>,
-    /// By SQS's clock, not the client's. It sets the place in the queue, so the ledger moves it
-    /// later for a request that was delivered after others had been promised their starts.
+    /// When SQS received it; the client's clock is not trusted. This sets the place in the queue,
+    /// so the ledger moves it later if others were promised their starts before this was delivered.
     pub arrived: Timestamp,
     /// By our clock. Waits are counted from here, and it orders requests that arrived together.
     pub recorded: Timestamp,
@@ -38,7 +41,7 @@ pub struct Membership {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Options {
-    pub disk: DiskWish,
+    pub disk: DiskRequest,
     pub image: Option<String>,
     pub preserve_entrypoint: bool,
     pub recreate_env: bool,
@@ -50,7 +53,7 @@ pub struct Options {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum DiskWish {
+pub enum DiskRequest {
     #[default]
     None,
     /// The user named no disk and did not decline one.
@@ -73,22 +76,18 @@ pub struct Reservation {
     pub state: State,
     /// How many times devices were claimed for it. Its pod carries the number.
     pub attempt: u32,
-    /// The pod whose ports it has, once this attempt's box is made.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pod_uid: Option<String>,
-    /// The disk that was lent to its latest claim.
+    pub dev_box: DevBox,
+    /// The disk that was attached to its latest claim.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk: Option<Mount>,
     /// The length that was asked for, plus extensions.
     pub duration: Duration,
-    /// What the box should have, and what it is known to have.
-    pub wanted: Setup,
-    pub applied: Setup,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub shunned: Vec<(String, Timestamp)>,
+    /// Nodes on which its box failed to start, each with the time when it may be tried again.
+    #[serde(default, rename = "shunned", skip_serializing_if = "Vec::is_empty")]
+    pub avoided_nodes: Vec<(String, Timestamp)>,
     /// Why its last claim came to nothing, until its next one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub setback: Option<Setback>,
+    pub failed_attempt: Option<FailedAttempt>,
     /// How long it has waited with no start time, not counting [`Waiting::startless_since`].
     #[serde(default, skip_serializing_if = "Duration::is_zero")]
     pub startless_for: Duration,
@@ -100,13 +99,6 @@ pub struct Reservation {
     /// Lines in its row's history, which must not outgrow the row.
     #[serde(default)]
     pub history_lines: u32,
-    /// The name of its pod, if gpu-dev made that. Nothing inside such a box can be changed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub inherited_pod: Option<String>,
-    /// Whether the pods of its group have their ranks in their names. It is stored because a pod
-    /// that runs without one cannot be renamed.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub ranked_pods: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,11 +123,13 @@ pub enum State {
 #[serde(default)]
 pub struct Waiting {
     /// What the user is told; none until it has been planned.
-    pub outlook: Option<Outlook>,
+    #[serde(rename = "outlook")]
+    pub status: Option<QueueStatus>,
     pub promise: Option<Promise>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub hold: Option<Hold>,
-    /// Since when its outlook has had no start time.
+    /// The request cannot start until this is empty.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub checks: BTreeMap<AdmissionCheck, PendingCheck>,
+    /// Since when its status has had no start time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub startless_since: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -151,21 +145,11 @@ pub struct SuspendedPromise {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Setback {
-    /// A sentence.
+pub struct FailedAttempt {
+    /// The cause, as a sentence.
     pub why: String,
     /// It keeps its place in the queue, but is not started before this.
     pub retry_at: Timestamp,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outlook {
-    /// Among the waiters for the same SKU, from 1.
-    pub position: u32,
-    /// To the minute, so that a plan made a second later rewrites nothing.
-    pub start: Option<Timestamp>,
-    pub wait_minutes: Option<u32>,
-    pub reason: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -196,7 +180,8 @@ pub struct Running {
     /// Why the box does not answer, or is about to stop.
     pub trouble: Option<String>,
     pub oom: Option<Oom>,
-    /// What [`Starting::ends_by`] took off its length, until a plan says how much it can have back.
+    /// The time that [`Starting::ends_by`] took off its length, until a plan decides how much it
+    /// gets back.
     #[serde(default, skip_serializing_if = "Duration::is_zero")]
     pub lost_time: Duration,
     /// The gateway that its row names. It is stored so that a pass can tell when the row is stale.
@@ -215,18 +200,6 @@ pub struct Ports {
 pub struct Oom {
     pub count: u32,
     pub last: Timestamp,
-}
-
-/// What can change in a box while it runs.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Setup {
-    /// Rises with each change, so that a stale invocation cannot undo a newer one.
-    pub revision: u32,
-    pub expires: Option<Timestamp>,
-    pub jupyter: bool,
-    /// GitHub names.
-    pub collaborators: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -266,22 +239,21 @@ pub enum Topic {
 
 impl Reservation {
     pub fn queued(request: Request) -> Self {
+        let mut dev_box = DevBox::default();
+        dev_box.wanted.jupyter = request.options.jupyter;
         Self {
             state: State::Queued(Waiting::default()),
             attempt: 0,
-            pod_uid: None,
+            dev_box,
             disk: None,
             duration: request.ask.duration,
-            wanted: Setup { jupyter: request.options.jupyter, ..Setup::default() },
-            applied: Setup::default(),
-            shunned: Vec::new(),
-            setback: None,
+            avoided_nodes: Vec::new(),
+            failed_attempt: None,
             startless_for: Duration::ZERO,
             edits_seen: Vec::new(),
             notices: Vec::new(),
             history_lines: 0,
-            inherited_pod: None,
-            ranked_pods: false,
+
             request,
         }
     }
@@ -292,12 +264,53 @@ impl Reservation {
 
     pub fn pod_name(&self) -> String {
         let rank = self.request.group.as_ref().map_or(0, |group| group.rank);
-        self.inherited_pod.clone().unwrap_or_else(|| self.peer_pod_name(self.id(), rank))
+        self.dev_box.pod_name(self.id(), rank)
     }
 
-    /// The name that gpuslice gives the pod of this member of its group.
-    pub fn peer_pod_name(&self, peer: &ReservationId, rank: u32) -> String {
-        if self.ranked_pods { peer.ranked_pod_name(rank) } else { peer.pod_name() }
+    /// Its state in the queue, unless it holds devices or has ended.
+    pub fn waiting(&self) -> Option<&Waiting> {
+        if let State::Queued(waiting) = &self.state { Some(waiting) } else { None }
+    }
+
+    /// What it was last told of its place in the queue.
+    pub fn queue_status(&self) -> Option<&QueueStatus> {
+        self.waiting()?.status.as_ref()
+    }
+}
+
+impl Request {
+    /// A request with default options, recorded the moment that it arrived.
+    pub fn new(id: ReservationId, user: &str, ask: Ask, arrived: Timestamp) -> Self {
+        let (github_user, name, group, options, client) = Default::default();
+        let (user, recorded) = (user.into(), arrived);
+        Self { id, user, github_user, name, arrived, recorded, ask, group, options, client }
+    }
+}
+
+impl Running {
+    /// A box that has just become reachable.
+    pub fn new(starting: &Starting, ports: Ports, now: Timestamp, expires: Timestamp) -> Self {
+        Self {
+            placement: starting.placement.clone(),
+            ports,
+            pod_ip: None,
+            claimed: starting.since,
+            launched: now,
+            expires,
+            warned: None,
+            trouble: None,
+            oom: None,
+            lost_time: Duration::ZERO,
+            gateway: None,
+        }
+    }
+}
+
+impl Starting {
+    /// A box whose devices have just been claimed.
+    pub fn new(placement: Placement, now: Timestamp) -> Self {
+        let progress = "Devices claimed; creating the box.".into();
+        Self { placement, since: now, ports: None, progress, troubled_since: None, ends_by: None }
     }
 }
 

@@ -6,7 +6,7 @@ use crate::catalog::{Catalog, Machine};
 use crate::fleet::{Devices, Node, Strategy};
 use crate::layout::{CardLayout, NodeLayout};
 use crate::ledger::Ledger;
-use crate::lifecycle::schedule::Scene;
+use crate::lifecycle::schedule::PlanningContext;
 use crate::simulate::idle_node;
 
 /// The kubelet's default.
@@ -14,7 +14,7 @@ const MAX_PODS: u32 = 110;
 
 /// A group that can grow.
 #[derive(Clone, Debug)]
-pub struct Source {
+pub struct GrowableGroup {
     pub name: String,
     pub zone: String,
     /// What its nodes start with.
@@ -28,44 +28,44 @@ pub struct Source {
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Demand {
-    /// For each source, in order: how many of its coming machines a waiter would use.
+pub struct MachineDemand {
+    /// For each group, in order: how many of its launching machines a waiter would use.
     pub awaited: Vec<u32>,
-    /// And how many more to ask for.
+    /// For each group, in order: how many more machines to launch.
     pub more: Vec<u32>,
     /// The nodes in service that are held, or that a waiter would use once the rest are there.
     pub needed: BTreeSet<String>,
 }
 
 impl Ledger {
-    /// Serves the queue from the fleet, then from what is coming, then from each source in turn,
-    /// so a machine is asked for only if it starts someone whom nothing else would.
-    pub fn demand(&self, scene: &Scene<'_>, sources: &[Source]) -> Demand {
-        let (mut ledger, mut fleet) = (self.clone(), scene.fleet.clone());
+    /// Serves the queue from the fleet, then from the machines that are launching, then from each
+    /// group in turn. So a machine is launched only for a request that nothing else would start.
+    pub fn demand(
+        &self,
+        context: &PlanningContext<'_>,
+        sources: &[GrowableGroup],
+    ) -> MachineDemand {
+        let (mut ledger, mut imagining) = (self.clone(), context.clone());
         let most = self.queue().iter().map(Vec::len).sum::<usize>().try_into().unwrap_or(u32::MAX);
         let mut serve_with = |imagined: Vec<Node>| {
             let names: BTreeSet<_> = imagined.iter().map(|node| node.name.clone()).collect();
-            fleet.nodes.extend(imagined);
-            fleet.nodes.sort_by(|a, b| a.name.cmp(&b.name));
+            imagining.fleet.nodes.extend(imagined);
+            imagining.fleet.nodes.sort_by(|a, b| a.name.cmp(&b.name));
             if !ledger.queue().is_empty() {
-                ledger.schedule(&Scene { fleet: &fleet, ..*scene });
+                ledger.schedule(&imagining);
             }
-            let in_use = nodes_in_use(&ledger, scene);
-            // What nobody took must not serve a later source's waiter for free.
-            fleet.nodes.retain(|node| in_use.contains(&node.name) || !names.contains(&node.name));
+            let in_use = nodes_in_use(&ledger, context);
+            // Unused imaginary nodes are removed, or they would serve waiters that need the next
+            // group.
+            let nodes = &mut imagining.fleet.nodes;
+            nodes.retain(|node| in_use.contains(&node.name) || !names.contains(&node.name));
             (names.intersection(&in_use).count() as u32, in_use)
         };
-        let mut demand = Demand { needed: serve_with(Vec::new()).1, ..Demand::default() };
-        let imagine = |source: &Source, stage: &str, count: u32| -> Vec<Node> {
-            (0..count)
-                .map(|index| {
-                    source.node(
-                        format!("~{}/{stage}/{index}", source.name),
-                        scene.catalog,
-                        scene.machine,
-                    )
-                })
-                .collect()
+        let mut demand =
+            MachineDemand { needed: serve_with(Vec::new()).1, ..MachineDemand::default() };
+        let imagine = |source: &GrowableGroup, stage: &str, count: u32| -> Vec<Node> {
+            let name = |index| format!("~{}/{stage}/{index}", source.name);
+            (0..count).map(|at| source.node(name(at), context.catalog, context.machine)).collect()
         };
         for source in sources {
             demand.awaited.push(serve_with(imagine(source, "coming", source.coming)).0);
@@ -79,17 +79,17 @@ impl Ledger {
             demand.more.push(used.saturating_sub(spare));
             demand.needed = in_use;
         }
-        demand.needed.retain(|name| scene.fleet.node(name).is_some());
+        demand.needed.retain(|name| context.fleet.node(name).is_some());
         demand
     }
 }
 
-fn nodes_in_use(ledger: &Ledger, scene: &Scene<'_>) -> BTreeSet<String> {
-    let reslicing = ledger.reslicing_nodes(scene.allowances, scene.now);
+fn nodes_in_use(ledger: &Ledger, context: &PlanningContext<'_>) -> BTreeSet<String> {
+    let reslicing = ledger.reslicing_nodes(context.allowances, context.now);
     ledger.claimed_nodes().into_iter().map(String::from).chain(reslicing).collect()
 }
 
-impl Source {
+impl GrowableGroup {
     fn node(&self, name: String, catalog: &Catalog, machine: &Machine) -> Node {
         let gpus = machine.gpus_per_node;
         let layout =

@@ -82,6 +82,6 @@ impl fmt::Display for Timestamp {
 }
 
 /// A span for people to read, such as `1h 30m`, rounded down to the second.
-pub fn spoken(span: Duration) -> String {
+pub fn humanize(span: Duration) -> String {
     format!("{:#}", jiff::SignedDuration::from_secs(millis_of(span) / 1000))
 }

@@ -1,4 +1,4 @@
-use gpuslice_core::catalog::{Catalog, DeviceKind, Policy};
+use gpuslice_core::catalog::{Catalog, DeviceKind, PlacementPolicy};
 use gpuslice_core::fleet::Strategy;
 use gpuslice_core::geometry::GpuModel;
 
@@ -56,7 +56,7 @@ fn resource_follows_the_strategy_unless_overridden() {
     assert_eq!(resource("media", Strategy::Single), "nvidia.com/gpu");
     assert_eq!(resource("own", Strategy::Mixed), "nvidia.com/medium");
     assert_eq!(resource("own", Strategy::Single), "nvidia.com/medium");
-    assert_eq!(catalog.sku("media").unwrap().policy, Policy::Spread);
+    assert_eq!(catalog.sku("media").unwrap().policy, PlacementPolicy::Spread);
 }
 
 #[test]

@@ -2,10 +2,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpuslice_core::disk::{
-    Access, Disk, Hold, Holder, Inherited, InheritedVolume, SNAPSHOTS_KEPT, SnapshotSight, State,
+    Access, Disk, Holder, Inherited, InheritedVolume, SNAPSHOTS_KEPT, SnapshotState, State,
 };
-use gpuslice_core::reservation::DiskWish;
+use gpuslice_core::reservation::DiskRequest;
 use gpuslice_core::time::{HOUR, MINUTE, SECOND, Timestamp};
+use gpuslice_core::waiting::PendingCheck;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -20,28 +21,28 @@ fn holder() -> Holder {
 /// Its first snapshot has just been asked for.
 fn saving() -> Disk {
     let mut disk = Disk::new("ada", "work", 10, MORNING);
-    disk.lend(holder(), MORNING);
-    disk.take_back(MORNING);
-    disk.begin_try(MORNING);
+    disk.attach(holder(), MORNING);
+    disk.detach(MORNING);
+    disk.begin_attempt(MORNING);
     disk
 }
 
 fn saved() -> Disk {
     let mut disk = saving();
-    disk.observe_snapshot(SnapshotSight::Ready(None), PATIENCE, MORNING);
+    disk.observe_snapshot(SnapshotState::Ready(None), PATIENCE, MORNING);
     disk
 }
 
-fn failing() -> SnapshotSight {
-    SnapshotSight::Failing("rate exceeded".into())
+fn failing() -> SnapshotState {
+    SnapshotState::Failing("rate exceeded".into())
 }
 
-fn try_number(disk: &Disk) -> u32 {
-    disk.current_try().unwrap().number
+fn attempt_number(disk: &Disk) -> u32 {
+    disk.current_attempt().unwrap().number
 }
 
-fn hold(disk: &Disk, now: Timestamp) -> Hold {
-    match disk.access(&DiskWish::Implied, now) {
+fn hold(disk: &Disk, now: Timestamp) -> PendingCheck {
+    match disk.access(&DiskRequest::Implied, now) {
         Access::Later(hold) => hold,
         other => panic!("no hold: {other:?}"),
     }
@@ -52,10 +53,10 @@ fn an_error_that_the_driver_gets_over_does_not_restart_a_long_snapshot() {
     let (mut disk, later) = (saving(), MORNING + HOUR);
 
     disk.observe_snapshot(failing(), PATIENCE, later);
-    disk.observe_snapshot(SnapshotSight::Pending, PATIENCE, later + SECOND);
+    disk.observe_snapshot(SnapshotState::Pending, PATIENCE, later + SECOND);
     disk.observe_snapshot(failing(), PATIENCE, later + PATIENCE);
 
-    assert_eq!(try_number(&disk), 1);
+    assert_eq!(attempt_number(&disk), 1);
 }
 
 #[test]
@@ -63,26 +64,26 @@ fn failed_snapshots_are_retried_ever_more_slowly_and_the_volume_is_kept() {
     let (mut disk, mut retries) = (saving(), Vec::new());
 
     for second in 0..250 {
-        let before = try_number(&disk);
+        let before = attempt_number(&disk);
         disk.observe_snapshot(failing(), PATIENCE, MORNING + SECOND * second);
-        retries.extend((try_number(&disk) > before).then_some(second));
+        retries.extend((attempt_number(&disk) > before).then_some(second));
     }
 
     assert_eq!(retries, [30, 91, 212]);
     assert_eq!((disk.spent.len(), disk.discarded.len()), (0, 3));
     assert!(!disk.is_done_with(1));
     let hold = hold(&disk, MORNING);
-    assert!(hold.until.is_none() && hold.why.contains("rate exceeded"), "{hold:?}");
+    assert!(hold.until.is_none() && hold.why.to_string().contains("rate exceeded"), "{hold:?}");
 }
 
 #[test]
 fn a_snapshot_that_stays_pending_is_replaced() {
     let mut disk = saving();
 
-    disk.observe_snapshot(SnapshotSight::Pending, PATIENCE, MORNING + HOUR * 3);
-    assert_eq!(try_number(&disk), 1);
-    disk.observe_snapshot(SnapshotSight::Pending, PATIENCE, MORNING + HOUR * 4);
-    assert_eq!(try_number(&disk), 2);
+    disk.observe_snapshot(SnapshotState::Pending, PATIENCE, MORNING + HOUR * 3);
+    assert_eq!(attempt_number(&disk), 1);
+    disk.observe_snapshot(SnapshotState::Pending, PATIENCE, MORNING + HOUR * 4);
+    assert_eq!(attempt_number(&disk), 2);
 }
 
 #[test]
@@ -139,7 +140,7 @@ fn an_inherited_volume_is_saved_before_the_older_snapshot_can_be_used() {
 
     let disk = inherited.disk(MORNING + HOUR);
 
-    assert!(hold(&disk, MORNING + HOUR).why.contains("being saved"));
+    assert!(hold(&disk, MORNING + HOUR).why.to_string().contains("being saved"));
     assert_eq!(disk.claim(), inherited.mount().claim());
     assert_eq!(disk.id, Inherited::blank("ada", "default").id);
 }
@@ -150,29 +151,29 @@ proptest! {
     /// Late invocations act on old names, so nothing that is needed may ever get one of those.
     #[test]
     fn what_was_once_litter_is_never_needed_again(steps in prop::collection::vec(0..6, 0..200)) {
-        let (mut disk, mut litter) = (Disk::new("ada", "work", 1, MORNING), BTreeSet::new());
+        let (mut disk, mut unused) = (Disk::new("ada", "work", 1, MORNING), BTreeSet::new());
         let mut newest = None;
         for step in steps {
-            let taking = disk.current_try().map(|current| current.snapshot.clone());
+            let taking = disk.current_attempt().map(|current| current.snapshot.clone());
             match (step, disk.state.clone()) {
-                (_, State::Idle) => prop_assert_eq!(disk.lend(holder(), MORNING).source, newest.clone()),
-                (_, State::Held { .. }) => disk.take_back(MORNING),
+                (_, State::Idle) => prop_assert_eq!(disk.attach(holder(), MORNING).source, newest.clone()),
+                (_, State::Held { .. }) => disk.detach(MORNING),
                 (0, _) => disk.skip_save(),
-                _ if taking.is_none() => disk.begin_try(MORNING),
+                _ if taking.is_none() => disk.begin_attempt(MORNING),
                 (1 | 2, _) => disk.observe_snapshot(failing(), Duration::ZERO, MORNING),
                 _ => {
-                    disk.observe_snapshot(SnapshotSight::Ready(None), PATIENCE, MORNING);
+                    disk.observe_snapshot(SnapshotState::Ready(None), PATIENCE, MORNING);
                     newest = taking;
                 }
             }
-            litter.extend(disk.spent.drain(..).map(|spent| spent.claim));
-            litter.extend(disk.discarded.drain(..).map(|snapshot| snapshot.name));
+            unused.extend(disk.spent.drain(..).map(|spent| spent.claim));
+            unused.extend(disk.discarded.drain(..).map(|snapshot| snapshot.name));
 
             let mut needed = Vec::from_iter(disk.snapshots.iter().map(|kept| kept.name.clone()));
             prop_assert!(needed.len() <= SNAPSHOTS_KEPT);
-            needed.extend(disk.current_try().map(|current| current.snapshot.clone()));
+            needed.extend(disk.current_attempt().map(|current| current.snapshot.clone()));
             needed.extend((disk.state != State::Idle).then(|| disk.claim()));
-            prop_assert!(needed.iter().all(|name| !litter.contains(name)));
+            prop_assert!(needed.iter().all(|name| !unused.contains(name)));
         }
     }
 }

@@ -7,14 +7,16 @@ use gpuslice_core::fleet::Strategy;
 use gpuslice_core::geometry::GpuModel;
 use gpuslice_core::layout::NodeLayout;
 use gpuslice_core::layout::declared::{Declaration, Target};
-use gpuslice_core::plan::{Allowances, Fence, Standing};
-use gpuslice_core::reslice::{Outcome, Patch, Run, Sight, Situation, Slicing, Waits};
+use gpuslice_core::plan::{Allowances, Fence, NodeConstraints};
+use gpuslice_core::reslice::{
+    ManagerRun, Outcome, Patch, Slicing, SlicingState, StepInput, Timings,
+};
 use gpuslice_core::time::{HOUR, MINUTE, Timestamp};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 const TICK: Duration = Duration::from_secs(5);
-const WAITS: Waits = Waits {
+const WAITS: Timings = Timings {
     reslice: Duration::from_secs(180),
     deadline: Duration::from_secs(900),
     config_lag: Duration::from_secs(90),
@@ -38,7 +40,7 @@ enum Manager {
 
 struct World {
     slicing: Slicing,
-    sight: Sight,
+    observed: SlicingState,
     declared: Option<Declaration>,
     entries: BTreeMap<String, Timestamp>,
     manager: Manager,
@@ -49,13 +51,13 @@ struct World {
     run: Option<(Timestamp, bool)>,
     now: Timestamp,
     labels: Vec<String>,
-    news: Vec<Outcome>,
+    event: Vec<Outcome>,
 }
 
 impl World {
     fn new(model: &str) -> Self {
         let whole = preset(model, "all-disabled");
-        let sight = Sight {
+        let observed = SlicingState {
             pool: "pool".into(),
             gpus: 8,
             hardware: Ok((GpuModel::named(model).unwrap(), Strategy::Mixed)),
@@ -66,7 +68,7 @@ impl World {
             is_marked: false,
             is_held: false,
             config: Some("all-disabled".into()),
-            run: Run::Succeeded,
+            run: ManagerRun::Succeeded,
             devices: whole.devices(),
             named: Some(whole.clone()),
             is_paused: false,
@@ -74,7 +76,7 @@ impl World {
         };
         Self {
             slicing: Slicing::default(),
-            sight,
+            observed,
             declared: None,
             entries: [("all-disabled".into(), Timestamp::default())].into(),
             manager: Manager::Works,
@@ -83,7 +85,7 @@ impl World {
             run: None,
             now: Timestamp::default() + HOUR,
             labels: Vec::new(),
-            news: Vec::new(),
+            event: Vec::new(),
         }
     }
 
@@ -109,9 +111,9 @@ impl World {
         self
     }
 
-    fn standing(&self) -> Standing {
+    fn constraints(&self) -> NodeConstraints {
         self.slicing
-            .standing(Allowances { reslice: WAITS.reslice, ..Allowances::default() }, self.now)
+            .constraints(Allowances { reslice: WAITS.reslice, ..Allowances::default() }, self.now)
     }
 
     fn wait(&mut self, span: Duration) -> &mut Self {
@@ -123,48 +125,54 @@ impl World {
     fn tick(&mut self, crashes: bool) {
         self.now = self.now + TICK;
         self.manage();
-        let step = self.slicing.advance(&Situation {
-            sight: &self.sight,
+        let step = self.slicing.advance(&StepInput {
+            observed: &self.observed,
             declared: self.declared.as_ref(),
             is_claimed: false,
             is_awaiting_pod: false,
             entries: &self.entries,
-            waits: WAITS,
-            looked_from: self.now,
+            timings: WAITS,
+            observed_from: self.now,
             now: self.now,
         });
         assert!(
-            step.look_again.is_some() || !self.slicing.is_changing(),
+            step.next_step_at.is_some() || !self.slicing.is_changing(),
             "a change is left unattended"
         );
         if crashes {
             return;
         }
-        self.news.extend(step.news.map(|news| news.outcome));
+        self.event.extend(step.event.map(|event| event.outcome));
         self.entries.extend(step.publish.into_iter().map(|(name, _)| (name, self.now)));
         match step.patch {
-            Some(Patch::Cordon) => (self.sight.is_marked, self.sight.is_cordoned) = (true, true),
-            Some(Patch::Release) => (self.sight.is_marked, self.sight.is_cordoned) = (false, false),
+            Some(Patch::Cordon) => {
+                (self.observed.is_marked, self.observed.is_cordoned) = (true, true)
+            }
+            Some(Patch::Release) => {
+                (self.observed.is_marked, self.observed.is_cordoned) = (false, false)
+            }
             Some(Patch::Relabel { config, layout }) => {
                 assert!(
-                    !self.sight.is_held
-                        && self.sight.is_cordoned
-                        && self.standing().fence.is_some()
+                    !self.observed.is_held
+                        && self.observed.is_cordoned
+                        && self.constraints().fence.is_some()
                 );
                 assert_ne!(
-                    self.sight.config.as_ref(),
+                    self.observed.config.as_ref(),
                     Some(&config),
                     "mig-manager would not notice"
                 );
                 self.run = Some((self.now, self.entries[&config] + self.mount_lag <= self.now));
                 self.labels.push(config.clone());
-                (self.sight.config, self.sight.named) = (Some(config), Some(layout));
-                self.sight.run = Run::Unreported;
+                (self.observed.config, self.observed.named) = (Some(config), Some(layout));
+                self.observed.run = ManagerRun::Unreported;
             }
-            Some(Patch::Pause) => (self.sight.is_paused, self.sight.devices) = (true, [].into()),
+            Some(Patch::Pause) => {
+                (self.observed.is_paused, self.observed.devices) = (true, [].into())
+            }
             Some(Patch::Resume) => {
-                self.sight.is_paused = false;
-                self.sight.devices =
+                self.observed.is_paused = false;
+                self.observed.devices =
                     self.cards.as_ref().map(NodeLayout::devices).unwrap_or_default();
             }
             None => {}
@@ -172,7 +180,7 @@ impl World {
     }
 
     fn manage(&mut self) {
-        let (Some((since, is_mounted)), Some(layout)) = (self.run, &self.sight.named) else {
+        let (Some((since, is_mounted)), Some(layout)) = (self.run, &self.observed.named) else {
             return;
         };
         let is_whole = layout.0.iter().all(|card| card.is_whole());
@@ -180,25 +188,27 @@ impl World {
             || (self.manager == Manager::FailsToSlice && !is_whole);
         match (self.now.since(since).as_secs(), self.manager) {
             (_, Manager::Absent) | (..6, _) => {}
-            (_, Manager::Lies) => self.sight.run = Run::Succeeded,
-            _ if !is_mounted => self.sight.run = Run::Failed,
+            (_, Manager::Lies) => self.observed.run = ManagerRun::Succeeded,
+            _ if !is_mounted => self.observed.run = ManagerRun::Failed,
             // It goes by the cards, and leaves the device plugin as it is.
             _ if self.cards.as_ref() == Some(layout) => {
-                (self.sight.run, self.run) = (Run::Succeeded, None)
+                (self.observed.run, self.run) = (ManagerRun::Succeeded, None)
             }
             (_, Manager::TimesOut) => {
-                (self.sight.run, self.sight.is_paused, self.run) = (Run::InFlight, true, None);
-                self.sight.devices.clear();
+                (self.observed.run, self.observed.is_paused, self.run) =
+                    (ManagerRun::InFlight, true, None);
+                self.observed.devices.clear();
             }
-            (_, Manager::KillsTheKubelet) => (self.sight.is_ready, self.cards) = (false, None),
+            (_, Manager::KillsTheKubelet) => (self.observed.is_ready, self.cards) = (false, None),
             (..60, _) | (_, Manager::Hangs) => {
-                (self.sight.run, self.sight.devices, self.cards) = (Run::InFlight, [].into(), None)
+                (self.observed.run, self.observed.devices, self.cards) =
+                    (ManagerRun::InFlight, [].into(), None)
             }
-            _ if fails => self.sight.run = Run::Failed,
-            (..70, _) => self.sight.run = Run::Succeeded,
+            _ if fails => self.observed.run = ManagerRun::Failed,
+            (..70, _) => self.observed.run = ManagerRun::Succeeded,
             _ => {
-                (self.sight.run, self.sight.devices, self.run) =
-                    (Run::Succeeded, layout.devices(), None);
+                (self.observed.run, self.observed.devices, self.run) =
+                    (ManagerRun::Succeeded, layout.devices(), None);
                 self.cards = Some(layout.clone());
             }
         }
@@ -206,9 +216,9 @@ impl World {
 
     #[track_caller]
     fn assert_serves(&self, name: &str) {
-        let model = &self.sight.hardware.as_ref().unwrap().0.name;
-        assert_eq!(self.sight.devices, preset(model, name).devices());
-        assert!(!self.sight.is_cordoned && self.standing().fence.is_none());
+        let model = &self.observed.hardware.as_ref().unwrap().0.name;
+        assert_eq!(self.observed.devices, preset(model, name).devices());
+        assert!(!self.observed.is_cordoned && self.constraints().fence.is_none());
     }
 }
 
@@ -222,7 +232,7 @@ fn change_waits_for_the_kubelet_and_is_done_within_its_allowance() {
 
     world.demand("all-1g.10gb").wait(WAITS.reslice).assert_serves("all-1g.10gb");
 
-    assert_eq!((world.labels.len(), &world.news[..]), (1, &[Outcome::Changed][..]));
+    assert_eq!((world.labels.len(), &world.event[..]), (1, &[Outcome::Changed][..]));
 }
 
 #[test]
@@ -249,20 +259,24 @@ fn kubelet_later_than_allowed_for_costs_a_retry_under_a_new_name() {
 #[test]
 fn declared_change_drains_a_busy_node_however_long_that_takes() {
     let mut world = World::h100(Manager::Works);
-    world.sight.is_held = true;
+    world.observed.is_held = true;
 
     world.declare("all-balanced", false).wait(2 * HOUR);
-    assert!(world.labels.is_empty() && world.sight.is_cordoned && world.standing().fence.is_some());
+    assert!(
+        world.labels.is_empty()
+            && world.observed.is_cordoned
+            && world.constraints().fence.is_some()
+    );
 
-    world.sight.is_held = false;
+    world.observed.is_held = false;
     world.wait(WAITS.reslice).assert_serves("all-balanced");
-    assert_eq!(world.standing().layout_fixed_until, Some(Timestamp::NEVER));
+    assert_eq!(world.constraints().layout_fixed_until, Some(Timestamp::NEVER));
 }
 
 #[test]
 fn withdrawn_declaration_reopens_a_draining_node() {
     let mut world = World::h100(Manager::Works);
-    world.sight.is_held = true;
+    world.observed.is_held = true;
     world.declare("all-balanced", false).wait(MINUTE).declared = None;
 
     world.wait(MINUTE).assert_serves("all-disabled");
@@ -271,11 +285,11 @@ fn withdrawn_declaration_reopens_a_draining_node() {
 #[test]
 fn on_demand_change_yields_to_a_pod_that_got_there_first() {
     let mut world = World::h100(Manager::Works);
-    world.demand("all-balanced").wait(TICK).sight.is_held = true;
+    world.demand("all-balanced").wait(TICK).observed.is_held = true;
 
     world.wait(MINUTE).assert_serves("all-disabled");
 
-    assert!(world.labels.is_empty() && world.news.is_empty());
+    assert!(world.labels.is_empty() && world.event.is_empty());
 }
 
 #[test]
@@ -284,7 +298,7 @@ fn failed_layout_is_tried_three_times_then_not_until_it_is_applied_again() {
 
     world.declare("all-balanced", false).wait(5 * HOUR).assert_serves("all-disabled");
     assert_eq!((world.labels.len(), world.labels[3].as_str()), (4, "all-disabled"));
-    assert_eq!(world.news, [Outcome::Failed, Outcome::Restored]);
+    assert_eq!(world.event, [Outcome::Failed, Outcome::Restored]);
 
     world.manager = Manager::Works;
     world.declare("all-balanced", false).wait(HOUR).assert_serves("all-balanced");
@@ -301,8 +315,8 @@ fn success_without_the_devices_or_no_answer_at_all_is_not_believed() {
             .wait(WAITS.deadline + 3 * MINUTE)
             .assert_serves("all-disabled");
 
-        assert_eq!(world.news, [Outcome::Failed, Outcome::Restored]);
-        assert!(world.standing().layout_fixed_until > Some(world.now));
+        assert_eq!(world.event, [Outcome::Failed, Outcome::Restored]);
+        assert!(world.constraints().layout_fixed_until > Some(world.now));
     }
 }
 
@@ -312,12 +326,12 @@ fn node_that_cannot_go_back_stays_closed_until_mig_manager_recovers() {
         let mut world = World::h100(manager);
 
         world.demand("all-balanced").wait(2 * HOUR);
-        assert!(world.slicing.is_stuck() && world.sight.is_cordoned && world.labels.len() <= 6);
-        assert_eq!(world.standing().fence, Some(Fence::Closed));
+        assert!(world.slicing.is_stuck() && world.observed.is_cordoned && world.labels.len() <= 6);
+        assert_eq!(world.constraints().fence, Some(Fence::Closed));
 
         world.manager = Manager::Works;
         world.wait(5 * MINUTE).assert_serves("all-disabled");
-        assert_eq!(world.news, [Outcome::Failed, Outcome::Stuck, Outcome::Restored]);
+        assert_eq!(world.event, [Outcome::Failed, Outcome::Stuck, Outcome::Restored]);
     }
 }
 
@@ -327,7 +341,7 @@ fn late_change_is_expected_ever_later() {
 
     world.demand("all-balanced").wait(10 * MINUTE);
 
-    let Some(Fence::Reslicing { ready_at, .. }) = world.standing().fence else {
+    let Some(Fence::Reslicing { ready_at, .. }) = world.constraints().fence else {
         panic!("it is fenced")
     };
     assert!(ready_at > world.now + WAITS.reslice);
@@ -337,12 +351,12 @@ fn late_change_is_expected_ever_later() {
 fn drift_is_repaired_but_a_restarting_plugin_is_not() {
     let mut world = World::h100(Manager::Works);
     world.declare("all-balanced", false).wait(HOUR);
-    let devices = std::mem::take(&mut world.sight.devices);
-    world.wait(MINUTE).sight.devices = devices;
+    let devices = std::mem::take(&mut world.observed.devices);
+    world.wait(MINUTE).observed.devices = devices;
     assert_eq!(world.wait(HOUR).labels.len(), 1);
 
-    world.sight.devices.pop_first();
-    world.sight.is_held = true;
+    world.observed.devices.pop_first();
+    world.observed.is_held = true;
     world.wait(HOUR).assert_serves("all-balanced");
     assert_eq!(world.labels.len(), 1, "a restart of the plugin needs no drain");
 }
@@ -353,7 +367,7 @@ fn plugin_that_mig_manager_left_paused_is_named_and_brought_back() {
 
     world.demand("all-balanced").wait(2 * WAITS.deadline).assert_serves("all-disabled");
 
-    assert_eq!(world.news, [Outcome::Failed, Outcome::Restored]);
+    assert_eq!(world.event, [Outcome::Failed, Outcome::Restored]);
     assert!(world.slicing.status().unwrap().contains("paused the device plugin"));
 }
 
@@ -379,14 +393,16 @@ fn ampere_changes_mode_only_where_a_reset_is_allowed() {
 #[test]
 fn node_that_is_not_opted_in_or_slices_itself_is_left_alone() {
     let mut opted_out = World::h100(Manager::Works);
-    opted_out.sight.is_on_demand = false;
+    opted_out.observed.is_on_demand = false;
     let mut dynamic = World::h100(Manager::Works);
-    dynamic.sight.hardware = Err("its DRA driver makes slices".into());
+    dynamic.observed.hardware = Err("its DRA driver makes slices".into());
 
     for world in [opted_out.demand("all-balanced"), dynamic.declare("all-balanced", true)] {
         world.wait(HOUR);
         assert!(
-            world.labels.is_empty() && world.entries.len() == 1 && world.standing().fence.is_none()
+            world.labels.is_empty()
+                && world.entries.len() == 1
+                && world.constraints().fence.is_none()
         );
     }
 }
@@ -404,14 +420,14 @@ fn whatever_goes_wrong_no_busy_node_is_relabelled_and_the_node_recovers() {
                 1 => _ = world.declare(layouts[random.random_range(0..3)], false),
                 2 => world.declared = None,
                 3..6 => _ = world.demand(layouts[random.random_range(0..3)]),
-                6..12 => world.sight.is_held = random.random_bool(0.3),
-                12..15 => world.sight.is_cordoned = false,
+                6..12 => world.observed.is_held = random.random_bool(0.3),
+                12..15 => world.observed.is_cordoned = false,
                 _ => {}
             }
             world.tick(random.random_bool(0.3));
         }
 
-        (world.manager, world.sight.is_held) = (Manager::Works, false);
+        (world.manager, world.observed.is_held) = (Manager::Works, false);
         world
             .wait(HOUR)
             .declare("all-3g.40gb", false)

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use gpuslice_core::catalog::{Catalog, DeviceKind};
 use gpuslice_core::layout::CardLayout;
+use gpuslice_core::policy::order::QueueOrder;
 use gpuslice_core::simulate::{Comparison, Setup, Workload, compare};
 
 const HEADER: &str = "arrival_s,duration_s,sku,count\n";
@@ -11,7 +12,7 @@ fn read(text: &str) -> Result<Workload, String> {
 }
 
 fn on_one_node(rows: &str) -> Comparison {
-    let setup = Setup { nodes: 1, reslice: Duration::from_secs(180) };
+    let setup = Setup { nodes: 1, reslice: Duration::from_secs(180), order: QueueOrder::Arrival };
     compare(&read(&format!("{HEADER}{rows}")).unwrap(), setup, &mut |_, _| {})
 }
 
@@ -53,8 +54,11 @@ fn dynamic_slice_takes_the_first_start_even_if_that_blocks_a_larger_one() {
 fn type_that_cannot_be_sliced_is_the_same_under_every_strategy() {
     let workload =
         Workload::parse(&format!("{HEADER}0,60,t4,3\n0,60,t4,2"), &Catalog::builtin(), "T4");
-    let all =
-        compare(&workload.unwrap(), Setup { nodes: 1, reslice: Duration::ZERO }, &mut |_, _| {});
+    let all = compare(
+        &workload.unwrap(),
+        Setup { nodes: 1, reslice: Duration::ZERO, order: QueueOrder::Arrival },
+        &mut |_, _| {},
+    );
     assert_eq!(all.strategies().map(|(_, outcome)| outcome.mean_wait_minutes), [0.5; 4]);
 }
 

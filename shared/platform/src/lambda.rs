@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::aws::tables::Dynamo;
 use crate::aws::{AutoScaling, Aws, EventBridge, S3, Sqs};
 use crate::kubernetes::Kubernetes;
-use crate::ports::{Clock, Delivery, Fault, Outside, Result};
+use crate::ports::{Clients, Clock, Delivery, Fault, Result};
 use crate::settings::Settings;
 use crate::web::{GitHub, Web};
 
@@ -39,7 +39,7 @@ impl Clock for SystemClock {
     }
 }
 
-impl Outside {
+impl Clients {
     /// The real services. Nothing is contacted until it is used.
     pub async fn connect(settings: &Settings) -> Self {
         Self::on(Aws::load().await, settings)
@@ -77,8 +77,8 @@ pub async fn serve(
         let deadline = if given > now { given } else { now + ASSUMED_TIMEOUT } - SECOND / 2;
         let call = Call { id: event.context.request_id, deadline };
         let answer = tokio::time::timeout(deadline.since(now), handle(call, event.payload)).await;
-        let answer =
-            answer.unwrap_or_else(|_| Err(Fault::Passing("the invocation ran out of time".into())));
+        let answer = answer
+            .unwrap_or_else(|_| Err(Fault::Transient("the invocation ran out of time".into())));
         answer.map_err(lambda_runtime::Error::from)
     }))
     .await

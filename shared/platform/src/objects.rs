@@ -26,9 +26,9 @@ pub type Labels = BTreeMap<String, String>;
 pub type Resources = BTreeMap<String, Quantity>;
 
 /// Reads one of these types from an object that the cluster returned.
-pub fn slim<T: DeserializeOwned>(object: &Value) -> Result<T> {
+pub fn parse_object<T: DeserializeOwned>(object: &Value) -> Result<T> {
     T::deserialize(object)
-        .map_err(|error| Fault::Passing(format!("unreadable Kubernetes object: {error}")))
+        .map_err(|error| Fault::Transient(format!("unreadable Kubernetes object: {error}")))
 }
 
 /// As Kubernetes writes it, such as `500m` or `2Gi`.
@@ -37,6 +37,23 @@ pub fn slim<T: DeserializeOwned>(object: &Value) -> Result<T> {
 pub struct Quantity {
     #[prost(string, tag = "1")]
     pub text: String,
+}
+
+impl Quantity {
+    /// The API server accepts no quantity that this cannot read.
+    pub fn value(&self) -> f64 {
+        let number = self.text.trim_end_matches(char::is_alphabetic);
+        let suffix = &self.text[number.len()..];
+        let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix);
+        let binary = position(&["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]);
+        let decimal = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]);
+        let factor = match (binary, decimal) {
+            (Some(power), _) => 1024_f64.powi(power as i32),
+            (_, Some(power)) => 1000_f64.powi(power as i32 - 3),
+            _ => 0.0,
+        };
+        number.parse().unwrap_or(0.0) * factor
+    }
 }
 
 impl From<String> for Quantity {
@@ -175,6 +192,10 @@ pub struct Address {
 }
 
 impl Node {
+    pub fn label(&self, name: &str) -> Option<&str> {
+        self.metadata.labels.get(name).map(String::as_str)
+    }
+
     pub fn is_ready(&self) -> bool {
         self.status
             .conditions

@@ -9,6 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use gpuslice_core::catalog::Catalog;
 use gpuslice_core::gateway::GatewayAddress;
+use gpuslice_core::policy::Policy;
+use gpuslice_core::policy::limits::GpuLimits;
+use gpuslice_core::policy::order::QueueOrder;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -196,14 +199,10 @@ impl Settings {
         Some(Gateway { address: self.gateway.clone()?, host_key: self.gateway_host_key.clone()? })
     }
 
-    /// The most GPU equivalents that the user may hold and wait for at once. Their own name
-    /// outranks any pattern, and a longer pattern outranks a shorter.
-    pub fn gpu_limit(&self, user: &str) -> Option<f64> {
-        let matches = |pattern: &&String| {
-            pattern.strip_suffix('*').is_some_and(|start| user.starts_with(start))
-        };
-        let longest = self.gpu_limits.keys().filter(matches).max_by_key(|pattern| pattern.len());
-        self.gpu_limits.get(user).or_else(|| self.gpu_limits.get(longest?)).copied()
+    /// The operator's choices, as the core takes them.
+    pub fn policy(&self) -> Policy {
+        let gpu_limits = GpuLimits(self.gpu_limits.clone());
+        Policy { order: QueueOrder::Arrival, gpu_limits, idle_node: self.idle_node }
     }
 }
 

@@ -62,7 +62,7 @@ impl Keys for GitHub {
         }
         let page = self.fetch(github_user).await;
         let page = page.map_err(|error| {
-            Fault::Passing(format!("GitHub gave no keys for {github_user}: {error}"))
+            Fault::Transient(format!("GitHub gave no keys for {github_user}: {error}"))
         })?;
         let keys = keys_in(&page);
         // Someone who was just told to add a key must not be refused from memory.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use gpuslice_platform::inventory::{Inventory, TYPE_LABEL};
-use gpuslice_platform::objects::{ObjectEvent, Pod, slim};
+use gpuslice_platform::objects::{ObjectEvent, Pod, parse_object};
 use gpuslice_platform::ports::{Cluster, Collection, Fault, Kind, PodTest, Result};
 use serde_json::{Value, json};
 
@@ -21,10 +21,12 @@ impl Cluster for Link {
     async fn inventory(&self) -> Result<Inventory> {
         self.read(Kubernetes, |world| {
             let objects = world.objects.borrow();
-            let nodes = all(&objects, Kind::NODE).map(slim).collect::<Result<_>>()?;
-            let pods = all(&objects, Kind::POD).map(slim).collect::<Result<_>>()?;
-            let slices = all(&objects, Kind::RESOURCE_SLICE).map(slim).collect::<Result<_>>()?;
-            let claims = all(&objects, Kind::RESOURCE_CLAIM).map(slim).collect::<Result<_>>()?;
+            let nodes = all(&objects, Kind::NODE).map(parse_object).collect::<Result<_>>()?;
+            let pods = all(&objects, Kind::POD).map(parse_object).collect::<Result<_>>()?;
+            let slices =
+                all(&objects, Kind::RESOURCE_SLICE).map(parse_object).collect::<Result<_>>()?;
+            let claims =
+                all(&objects, Kind::RESOURCE_CLAIM).map(parse_object).collect::<Result<_>>()?;
             Ok(Inventory { nodes, pods, slices, claims })
         })
         .await
@@ -49,8 +51,9 @@ impl Cluster for Link {
     ) -> Option<Pod> {
         let until = self.world.now() + patience;
         while self.world.now() < until {
-            let look =
-                |world: &Rc<World>| world.object(Kind::POD, name).as_ref().map(slim).transpose();
+            let look = |world: &Rc<World>| {
+                world.object(Kind::POD, name).as_ref().map(parse_object).transpose()
+            };
             let pod = self.read(Kubernetes, look).await.ok()?;
             if is_awaited(pod.as_ref()) {
                 return pod;
@@ -78,7 +81,7 @@ impl Cluster for Link {
         let pointer = format!("/{}", field.replace('.', "/"));
         let matches = |event: &&Value| event.pointer(&pointer).is_some_and(|its| its == value);
         self.read(Kubernetes, |world| {
-            all(&world.objects.borrow(), Kind::EVENT).filter(matches).map(slim).collect()
+            all(&world.objects.borrow(), Kind::EVENT).filter(matches).map(parse_object).collect()
         })
         .await
     }

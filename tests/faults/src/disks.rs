@@ -10,7 +10,7 @@ use gpuslice_core::disk::{DEFAULT_NAME, Disk};
 use gpuslice_core::id::SHORT_LENGTH;
 use gpuslice_core::reservation::Reservation;
 use gpuslice_platform::disks::{ATTACHMENT, CLAIM, SNAPSHOT};
-use gpuslice_platform::objects::{Metadata, slim};
+use gpuslice_platform::objects::{Metadata, parse_object};
 use gpuslice_platform::ports::{Item, Kind, Table};
 use gpuslice_platform::store::decode;
 use serde_json::{Value, json};
@@ -52,7 +52,7 @@ pub fn pick_user(world: &World) -> &'static str {
 }
 
 /// The disk fields of a reserve message.
-pub fn wish(world: &World, user: &str) -> Value {
+pub fn asked(world: &World, user: &str) -> Value {
     if !world.storage.borrow().is_used || world.chance(0.1) {
         return json!({ "no_persistent_disk": true });
     }
@@ -191,7 +191,8 @@ pub async fn mount(world: &Rc<World>, pod: &Value, node: &str) {
 
 /// The disk and the ID of the reservation whose claim this pod is of.
 fn holder_of(world: &World, pod: &Value) -> Option<(Name, String)> {
-    let (metadata, expected) = (slim::<Metadata>(&pod["metadata"]).ok()?, world.expected.borrow());
+    let (metadata, expected) =
+        (parse_object::<Metadata>(&pod["metadata"]).ok()?, world.expected.borrow());
     let mut claims = expected.ledger.values().filter(|it| it.state.placement().is_some());
     let holder = claims.find(|reservation| metadata.belongs_to(reservation))?;
     let name = holder.request.options.disk.name()?;
@@ -254,10 +255,10 @@ pub fn unfinished(world: &World) -> Option<String> {
     });
     let is_stray = |snapshot: &&Value| !disks.iter().any(|disk| disk.keeps(name_of(snapshot)));
     let listers = all(&objects, Kind::POD).filter(|pod| name_of(pod).starts_with("list-"));
-    let mut litter =
+    let mut unused =
         all(&objects, CLAIM).chain(all(&objects, SNAPSHOT).filter(is_stray)).chain(listers);
     let stuck = busy.next().map(|(key, _)| format!("stuck disk: {key:?}"));
-    stuck.or_else(|| litter.next().map(|object| format!("leaked object: {}", name_of(object))))
+    stuck.or_else(|| unused.next().map(|object| format!("leaked object: {}", name_of(object))))
 }
 
 /// One more reservation would find the newest data of each disk.

@@ -96,7 +96,7 @@ pub fn process(world: &Rc<World>, function: Function) -> (Service, Link) {
     }
     let link = Link { world: world.clone(), has_crashed: Rc::default() };
     let service =
-        Service::new(world.catalog.clone(), world.settings.borrow().clone(), link.outside());
+        Service::new(world.catalog.clone(), world.settings.borrow().clone(), link.clients());
     (service.expect("the settings are valid"), link)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use gpuslice_platform::objects::{Node, slim};
+use gpuslice_platform::objects::{Node, parse_object};
 use gpuslice_platform::ports::Kind;
 use serde_json::{Value, json};
 
@@ -80,7 +80,7 @@ pub fn pod_changed(world: &Rc<World>, old: &Value, new: &Value) {
 fn has_kubelet(world: &World, node: &str) -> bool {
     world
         .object(Kind::NODE, node)
-        .is_some_and(|node| slim::<Node>(&node).is_ok_and(|node| node.is_ready()))
+        .is_some_and(|node| parse_object::<Node>(&node).is_ok_and(|node| node.is_ready()))
 }
 
 async fn run_pod(world: &Rc<World>, pod: &Value) {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::ports::{
-    Capacity, Clock, Delivery, Event, Events, Fault, Files, Group, Groups, Instance, Keys, Kind,
-    Outside, Queue, Queues, Result,
+    Capacity, Clients, Clock, Delivery, Event, Events, Fault, Files, Group, Groups, Instance, Keys,
+    Kind, Queue, Queues, Result,
 };
 use gpuslice_platform::wire::events::CAPACITY_CHANGED;
 use serde_json::json;
@@ -18,9 +18,9 @@ use crate::world::{Link, World};
 use crate::{checks, nodes};
 
 impl Link {
-    pub fn outside(&self) -> Outside {
+    pub fn clients(&self) -> Clients {
         let link = Rc::new(self.clone());
-        Outside {
+        Clients {
             tables: link.clone(),
             cluster: link.clone(),
             queues: link.clone(),
@@ -100,7 +100,7 @@ impl Groups for Link {
         self.write(Other, |world| {
             let mut groups = world.groups.borrow_mut();
             let index = groups[0].instances.iter().position(|other| other.id == instance);
-            groups[0].instances.remove(index.ok_or(Fault::Passing("no such instance".into()))?);
+            groups[0].instances.remove(index.ok_or(Fault::Transient("no such instance".into()))?);
             groups[0].desired =
                 groups[0].desired.saturating_sub((capacity == Capacity::Lowered).into());
             drop(groups);

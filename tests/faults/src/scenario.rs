@@ -267,7 +267,7 @@ async fn user(world: &Rc<World>, (sku, count, nodes): Ask) {
             "is_multinode": nodes > 1, "master_reservation_id": unit, "node_index": rank, "total_nodes": nodes,
         }));
     }
-    let disk = disks::wish(world, name);
+    let disk = disks::asked(world, name);
     reserves.iter_mut().for_each(|reserve| json_patch::merge(reserve, &disk));
     let target = world.pick(&ids);
     let cancel = json!({ "type": "cancellation", "user_id": name, "reservation_id": if world.chance(0.5) { &target[..8] } else { &target } });

@@ -104,12 +104,12 @@ fn transact(world: &World, writes: Vec<Write>) -> Result<Timestamp> {
                 .as_ref()
                 .is_some_and(|condition| !holds(condition, world.items.borrow().get(&write.key)))
     };
-    let unmet: Vec<_> = (0..writes.len()).filter(|&index| is_unmet(&writes[index])).collect();
-    if !unmet.is_empty() {
+    let failed: Vec<_> = (0..writes.len()).filter(|&index| is_unmet(&writes[index])).collect();
+    if !failed.is_empty() {
         if is_commit {
             world.note("lost race", String::new);
         }
-        return Err(Fault::Unmet(unmet));
+        return Err(Fault::ConditionFailed(failed));
     }
     let is_slow = is_commit && world.chance(world.weather.get().slow_commit);
     if is_slow {

@@ -183,7 +183,7 @@ impl Link {
         world.latency().await;
         if world.chance(weather.lost_reply) {
             world.note("lost reply", String::new);
-            return Err(Fault::Passing("the reply was lost".into()));
+            return Err(Fault::Transient("the reply was lost".into()));
         }
         answer
     }
@@ -197,7 +197,7 @@ impl Link {
             world.note(if is_down { "call in an outage" } else { "throttled call" }, || {
                 format!("{dependency:?}")
             });
-            return Err(Fault::Passing(format!("{dependency:?} is unavailable")));
+            return Err(Fault::Transient(format!("{dependency:?} is unavailable")));
         }
         Ok(())
     }

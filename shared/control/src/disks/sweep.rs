@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
-use gpuslice_core::disk::{Disk, Holder, Tenure, start_of_day};
-use gpuslice_platform::disks::Marked;
+use gpuslice_core::disk::{ClaimPhase, Disk, Holder, start_of_day};
+use gpuslice_platform::disks::DiskObject;
 use gpuslice_platform::disks::records::{self, Busy};
 use gpuslice_platform::ports::Result;
 
-use super::advance;
+use super::advance::advance;
 use crate::{Invocation, Service};
 
 const DISKS_AT_ONCE: usize = 8;
 
 /// Does all that it can, then returns the first fault.
 pub async fn sweep(invocation: &Invocation<'_>) -> Result<()> {
-    let tables = &*invocation.outside.tables;
+    let tables = &*invocation.clients.tables;
     let (busy, expired) = futures::try_join!(
         records::busy(tables),
         records::due_for_purge(tables, start_of_day(invocation.now())),
@@ -24,7 +24,7 @@ pub async fn sweep(invocation: &Invocation<'_>) -> Result<()> {
         if busy.is_empty() { BTreeMap::new() } else { invocation.store.load_all().await?.pools };
     let is_live = |holder: &Holder| {
         let entry = ledgers.get(&holder.pool).and_then(|it| it.ledger.reservations.get(&holder.id));
-        entry.is_some_and(|entry| holder.tenure(entry) == Tenure::Live)
+        entry.is_some_and(|entry| holder.claim_phase(entry) == ClaimPhase::Live)
     };
     let due: BTreeSet<_> = (busy.iter())
         .filter(|disk| !disk.only_held_by.as_ref().is_some_and(is_live))
@@ -37,8 +37,9 @@ pub async fn sweep(invocation: &Invocation<'_>) -> Result<()> {
     outcomes.into_iter().collect()
 }
 
-/// Deletes what a stalled invocation made after its disk was done with it. An object goes only on
-/// the word of its disk's record, read after the object was seen.
+/// Deletes the volumes and snapshots that a stalled invocation made after their disk was done with
+/// them. An object is deleted only if its disk's record, read after the object was seen, says that
+/// it is unused.
 async fn remove_strays(invocation: &Invocation<'_>, busy: &[Busy]) -> Result<()> {
     let volumes = invocation.volumes();
     let (claims, snapshots) = futures::try_join!(volumes.claims(), volumes.unchecked_snapshots())?;
@@ -55,7 +56,7 @@ async fn remove_strays(invocation: &Invocation<'_>, busy: &[Busy]) -> Result<()>
         let has_given_up = |disk: &Disk| {
             disk.id == snapshot.disk_id
                 && disk.serial >= snapshot.serial
-                && disk.current_try().is_none_or(|current| current.snapshot != snapshot.name)
+                && disk.current_attempt().is_none_or(|current| current.snapshot != snapshot.name)
         };
         if disks.iter().any(|disk| disk.keeps(&snapshot.name)) {
             volumes.mark_checked(&snapshot.name).await?;
@@ -67,7 +68,7 @@ async fn remove_strays(invocation: &Invocation<'_>, busy: &[Busy]) -> Result<()>
 }
 
 /// Kubernetes keeps a deleted claim until its pod has gone, and then no snapshot can be taken.
-async fn warn_of_deleted(service: &Service, claims: &[Marked], busy: &[Busy]) -> Result<()> {
+async fn warn_of_deleted(service: &Service, claims: &[DiskObject], busy: &[Busy]) -> Result<()> {
     let deleted: BTreeSet<_> =
         claims.iter().filter(|it| it.is_being_deleted).map(|it| &it.name).collect();
     for disk in busy.iter().filter(|disk| deleted.contains(&disk.claim)) {
@@ -84,7 +85,7 @@ async fn warn_of_deleted(service: &Service, claims: &[Marked], busy: &[Busy]) ->
     Ok(())
 }
 
-async fn disks_of(service: &Service, object: &Marked) -> Result<Vec<Disk>> {
-    let disks = records::all(&*service.outside.tables, &object.user).await?;
+async fn disks_of(service: &Service, object: &DiskObject) -> Result<Vec<Disk>> {
+    let disks = records::all(&*service.clients.tables, &object.user).await?;
     Ok(disks.into_iter().map(|stored| stored.disk).collect())
 }

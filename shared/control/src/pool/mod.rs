@@ -1,11 +1,12 @@
-//! A pool's pass: takes in its inbox, looks at its pods, plans, commits, and acts on the result.
+//! A pool's pass: takes in its inbox, observes its pods, plans, commits, and acts on the result.
 //!
 //! No pod is made before its claim is committed, so losing a race leaves nothing to undo. What is
-//! done in the cluster follows from the committed state alone, so the next pass mends any crash.
+//! done in the cluster follows from the committed state alone, so the next pass recovers from any
+//! crash.
 
-mod chores;
+mod actions;
 mod diagnose;
-mod look;
+mod observe;
 mod round;
 mod set_aside;
 
@@ -14,25 +15,25 @@ use std::time::Duration;
 use gpuslice_core::time::{SECOND, Timestamp};
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::ports::Result;
-use gpuslice_platform::store::lease::{Lease, Turn};
+use gpuslice_platform::store::lease::{Lease, LeaseOwner};
 
 use self::round::{Next, Pass};
 use crate::Invocation;
-use crate::wake::Subject;
+use crate::follow_up::Subject;
 
 const RETRY_AFTER_FAULT: Duration = Duration::from_secs(3);
 
-/// Runs the pass until the pool is settled, unless another invocation is doing so already.
-/// `Ok` means that whatever was recorded before this call will be seen to.
+/// Runs the pass until the pool is settled, unless another invocation is doing so already. `Ok`
+/// means that everything recorded before this call will be processed, by one or the other.
 pub async fn drive(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result<()> {
     let wake = || Subject::Pool(pool.into()).after(hops);
-    let lease = Lease { tables: &*invocation.outside.tables, pool, holder: &invocation.call.id };
+    let lease = Lease { tables: &*invocation.clients.tables, pool, holder: &invocation.call.id };
     let (now, term) = (invocation.now(), invocation.settings.lease);
     match lease.take(now, now + term).await? {
-        Turn::Ours => {}
-        Turn::Theirs(None) => return Ok(()),
+        LeaseOwner::Ours => {}
+        LeaseOwner::Theirs(None) => return Ok(()),
         // In case the holder dies.
-        Turn::Theirs(Some(until)) => {
+        LeaseOwner::Theirs(Some(until)) => {
             return invocation.wake_after(wake(), until.since(now) + SECOND).await;
         }
     }
@@ -45,8 +46,8 @@ pub async fn drive(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result
         match pass.round().await {
             Ok(Next::Again) if invocation.now() < renewed + term / 3 => continue,
             Ok(Next::Again) => {}
-            Ok(Next::Rest(look)) => {
-                rest(invocation, pool, hops, look).await?;
+            Ok(Next::Rest(next_pass)) => {
+                rest(invocation, pool, hops, next_pass).await?;
                 if lease.release().await? {
                     return Ok(());
                 }
@@ -66,17 +67,17 @@ pub async fn drive(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result
     invocation.wake_after(wake(), delay).await
 }
 
-/// The pass with a look at every box and node. It takes no lease, so a dead holder cannot stop it.
-/// The survey may be older than the ledger: nothing is ended on its word alone.
+/// The sweep's pass, which observes every box and node. It takes no lease, so a dead holder cannot
+/// stop it. The inventory may be older than the ledger, so nothing is ended without a fresh read.
 pub async fn sweep(
     invocation: &Invocation<'_>,
     pool: &str,
-    survey: Option<&Inventory>,
+    swept: Option<&Inventory>,
 ) -> Result<()> {
-    let mut pass = Pass::new(invocation, pool, survey);
+    let mut pass = Pass::new(invocation, pool, swept);
     while invocation.has_time() {
-        if let Next::Rest(look) = pass.round().await? {
-            return rest(invocation, pool, 0, look).await;
+        if let Next::Rest(next_pass) = pass.round().await? {
+            return rest(invocation, pool, 0, next_pass).await;
         }
     }
     rest(invocation, pool, 0, Some(invocation.now())).await
@@ -86,9 +87,9 @@ async fn rest(
     invocation: &Invocation<'_>,
     pool: &str,
     hops: u32,
-    look: Option<Timestamp>,
+    next_pass: Option<Timestamp>,
 ) -> Result<()> {
-    match look {
+    match next_pass {
         Some(at) => invocation.wake_by(Subject::Pool(pool.into()).after(hops), at).await,
         None => Ok(()),
     }

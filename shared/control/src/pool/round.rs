@@ -1,165 +1,163 @@
-//! One round of a pass: read, decide, commit, act.
+//! One round of a pool's pass, in six phases.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuslice_core::id::ReservationId;
 use gpuslice_core::ledger::{Ledger, ids_of};
 use gpuslice_core::lifecycle::edits::Edit;
-use gpuslice_core::lifecycle::outlook::FreeNow;
-use gpuslice_core::lifecycle::schedule::Scene;
-use gpuslice_core::lifecycle::sightings::Report;
+use gpuslice_core::lifecycle::queue_status::FreeNow;
+use gpuslice_core::lifecycle::schedule::PlanningContext;
+
 use gpuslice_core::plan::Offer;
 use gpuslice_core::reservation::{Ending, Reservation, State};
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::inventory::Inventory;
-use gpuslice_platform::objects::Pod;
-use gpuslice_platform::ports::{Fault, Key, Result, Table};
+
+use gpuslice_platform::ports::{Key, Result};
 use gpuslice_platform::store::Snapshot;
 use gpuslice_platform::store::inbox::Inbox;
-use gpuslice_platform::wire::availability;
 
-use super::look::Looked;
+use super::actions::Actor;
+use super::observe::{Observed, observe, read_inventory};
 use super::set_aside;
-use crate::commit::{Committed, Extras};
-use crate::wake::Subject;
-use crate::{Invocation, Service, disks};
+use crate::commit::{CommitExtras, Committed};
+use crate::follow_up::Subject;
+use crate::{Service, availability, disks};
 
 /// Losing this many commits means that others are at work on the pool: leave it to them.
 const MAX_LOST_RACES: u32 = 6;
 const RETRY_UNREADABLE_CLUSTER: Duration = Duration::from_secs(5);
 
+/// What a pass does after a round.
 pub enum Next {
     Again,
-    /// Until this time, if nothing is asked of the pool.
+    /// The pool needs no pass before this time, unless something is asked of it.
     Rest(Option<Timestamp>),
+}
+
+/// What became of a round's planning phase.
+#[derive(Clone, Copy, PartialEq)]
+enum Planning {
+    Planned,
+    NotDue,
+    /// A pod is about to be deleted and is often gone in a moment, so the next round plans instead.
+    PutOff,
+    ClusterUnreadable,
 }
 
 /// What one invocation's rounds pass on to each other. Losing it loses only time.
 pub struct Pass<'a> {
-    pub(super) invocation: &'a Invocation<'a>,
+    service: &'a Service,
     pool: &'a str,
-    pub(super) survey: Option<&'a Inventory>,
-    /// The pod that the last round saw move.
-    pub(super) watched: Option<Pod>,
-    pub(super) reports: Vec<(ReservationId, u32, Report)>,
-    /// Those whose chore failed, and is left to a later pass.
-    pub(super) stalled: BTreeSet<ReservationId>,
-    planning_put_off: bool,
+    /// The sweep's inventory, which serves until the first commit.
+    swept: Option<&'a Inventory>,
+    actor: Actor<'a>,
+    last_planning: Planning,
     lost_races: u32,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(
-        invocation: &'a Invocation<'a>,
-        pool: &'a str,
-        survey: Option<&'a Inventory>,
-    ) -> Self {
-        Self {
-            invocation,
-            pool,
-            survey,
-            watched: None,
-            reports: Vec::new(),
-            stalled: BTreeSet::new(),
-            planning_put_off: false,
-            lost_races: 0,
-        }
+    pub fn new(service: &'a Service, pool: &'a str, swept: Option<&'a Inventory>) -> Self {
+        let actor = Actor::new(service);
+        Self { service, pool, swept, actor, last_planning: Planning::NotDue, lost_races: 0 }
     }
 
     pub async fn round(&mut self) -> Result<Next> {
-        let service = self.invocation;
-        let rules = service.rules();
-        let (before, inbox) = service.store.load_with_inbox(self.pool).await?;
-        let (mut ledger, mut extras) = (before.ledger.clone(), Extras::default());
+        let (service, pool, timeouts) = (self.service, self.pool, self.service.timeouts());
 
-        set_aside::tend(service, self.pool, &mut ledger, &inbox, &mut extras).await?;
+        // 1. Read the ledger, and then its inbox.
+        let (before, inbox) = service.store.load_with_inbox(pool).await?;
+        let (mut ledger, mut extras) = (before.ledger.clone(), CommitExtras::default());
+
+        // 2. Apply what users have asked, how the last actions went, and the time.
+        set_aside::reconcile(service, pool, &mut ledger, &inbox, &mut extras).await?;
         let postponed = self.take_in(&mut ledger, inbox, &mut extras);
-        ledger.tick(&rules, service.now());
-        let mut looked = self.look(&ledger).await;
-        ledger.observe(&looked.sightings, &rules, service.now());
-        if let Some(gateway) = &service.settings.gateway {
-            ledger.route_through(gateway);
-        }
-        disks::review_holds(service, &mut ledger).await;
+        ledger.tick(&timeouts, service.now());
 
-        // A pod that is deleted now is often gone in a moment, and one plan can then serve for both.
-        let begins_release = ledger.reservations.values().any(|reservation| {
-            let is_releasing = |state: &State| matches!(state, State::Releasing { .. });
-            is_releasing(&reservation.state)
-                && !before
-                    .ledger
-                    .reservations
-                    .get(reservation.id())
-                    .is_some_and(|old| is_releasing(&old.state))
-        });
-        let put_off = begins_release && !self.planning_put_off && self.survey.is_none();
-        let is_readable = put_off
-            || self.review(&before.ledger, &mut ledger, postponed, &mut extras, &mut looked).await;
+        // 3. Observe the boxes, and repeat the admission checks that are pending.
+        let watched = self.actor.watched.take();
+        let mut observed = observe(service, pool, &ledger, self.swept, watched).await;
+        ledger.observe(&observed.observations, &timeouts, service.now());
+        service.settings.gateway.iter().for_each(|gateway| ledger.route_through(gateway));
+        disks::review_checks(service, &mut ledger).await;
 
+        // 4. Plan.
+        let begins_release = begins_release(&before.ledger, &ledger);
+        let planning = match self.swept {
+            None if begins_release && self.last_planning != Planning::PutOff => Planning::PutOff,
+            _ => {
+                self.plan(&before.ledger, &mut ledger, postponed, &mut extras, &mut observed).await
+            }
+        };
+
+        // 5. Commit. Nothing has been done so far, so a lost race leaves nothing to undo.
         let Committed { snapshot, events } = match service.commit(&before, ledger, extras).await {
-            Err(Fault::Unmet(_) | Fault::Conflict(_)) if self.lost_races < MAX_LOST_RACES => {
+            Err(fault) if fault.is_lost_race() && self.lost_races < MAX_LOST_RACES => {
                 self.lost_races += 1;
-                service.outside.clock.pause(Duration::from_millis(5 << self.lost_races)).await;
+                service.back_off(self.lost_races).await;
                 return Ok(Next::Again);
             }
             committed => committed?,
         };
-        self.reports.clear();
-        self.survey = None;
-        self.planning_put_off = put_off;
+        self.actor.reports.clear();
+        (self.swept, self.last_planning) = (None, planning);
 
+        // 6. Act on the committed ledger.
         let ledger = &snapshot.ledger;
-        let hand_over = hand_over(service, &before.ledger, &snapshot);
-        let wake_disks = disks::wake_returned(service, &before, ledger);
-        let chores = self.do_chores(ledger, &looked);
-        let (has_news, ..) =
-            futures::join!(chores, service.announce(events), hand_over, wake_disks);
+        let (has_news, ..) = futures::join!(
+            self.actor.act(ledger, &observed),
+            service.publish_events(events),
+            hand_over(service, &before.ledger, &snapshot),
+            disks::wake_released(service, &before, ledger),
+        );
         let now = service.now();
-        let next_look = ledger.next_look(&rules, now);
-        let is_review_due = ledger.agenda.review_at.is_some_and(|at| at <= now)
-            && snapshot.version != before.version;
-        Ok(match is_readable {
+        let is_replan_due = ledger.pool_state.replan_at.is_some_and(|at| at <= now);
+        Ok(match planning {
             _ if has_news || begins_release => Next::Again,
-            true if is_review_due => Next::Again,
-            true => Next::Rest(next_look),
-            false => Next::Rest(Some(now + RETRY_UNREADABLE_CLUSTER)),
+            Planning::ClusterUnreadable => Next::Rest(Some(now + RETRY_UNREADABLE_CLUSTER)),
+            _ if is_replan_due && snapshot.version != before.version => Next::Again,
+            _ => Next::Rest(ledger.next_pass_at(&timeouts, now)),
         })
     }
 
     /// Applies the inbox and the last round's reports. Returns the edits that need the fleet.
-    fn take_in(&self, ledger: &mut Ledger, inbox: Inbox, extras: &mut Extras) -> Vec<(Key, Edit)> {
-        let now = self.invocation.now();
+    fn take_in(
+        &self,
+        ledger: &mut Ledger,
+        inbox: Inbox,
+        extras: &mut CommitExtras,
+    ) -> Vec<(Key, Edit)> {
+        let now = self.service.now();
         for (key, newcomer) in inbox.newcomers {
-            extras.bound.entry(newcomer.id().clone()).or_default().push(key.delete());
+            extras.with_reservation.entry(newcomer.id().clone()).or_default().push(key.delete());
             extras.admitted.insert(newcomer.id().clone(), newcomer.clone());
-            ledger.admit(newcomer, &self.invocation.catalog, now);
+            ledger.admit(newcomer, &self.service.catalog, now);
         }
-        for (id, attempt, report) in &self.reports {
-            ledger.report(id, *attempt, report.clone(), &self.invocation.rules(), now);
+        for (id, attempt, report) in &self.actor.reports {
+            ledger.report(id, *attempt, report.clone(), &self.service.timeouts(), now);
         }
         apply_edits(ledger, inbox.edits, None, now, extras)
     }
 
-    /// Plans the pool if that is due. False if it was, and the cluster could not be read.
-    async fn review(
+    /// Plans the pool if that is due. `stored` is the ledger as this round read it.
+    async fn plan(
         &self,
         stored: &Ledger,
         ledger: &mut Ledger,
         postponed: Vec<(Key, Edit)>,
-        extras: &mut Extras,
-        looked: &mut Looked,
-    ) -> bool {
-        let service = self.invocation;
-        let is_due = ledger.agenda.review_at.is_some_and(|at| at <= service.now());
-        if self.survey.is_none() && postponed.is_empty() {
+        extras: &mut CommitExtras,
+        observed: &mut Observed,
+    ) -> Planning {
+        let service = self.service;
+        let is_due = ledger.pool_state.replan_at.is_some_and(|at| at <= service.now());
+        if self.swept.is_none() && postponed.is_empty() {
             if !is_due {
-                return true;
+                return Planning::NotDue;
             }
             // With nobody waiting, only a node that was re-sliced may need a new layout.
             if ledger.queue().is_empty() && ledger.nodes.is_empty() {
-                ledger.agenda.review_at = None;
-                return true;
+                ledger.pool_state.replan_at = None;
+                return Planning::NotDue;
             }
         }
         let Some(machine) = service.catalog.machine(self.pool) else {
@@ -169,59 +167,50 @@ impl<'a> Pass<'a> {
             );
             let waiting: Vec<_> = ledger.queue().iter().flat_map(|unit| ids_of(unit)).collect();
             waiting.iter().for_each(|id| ledger.end(id, ending.clone()));
-            ledger.agenda.review_at = None;
-            return true;
+            ledger.pool_state.replan_at = None;
+            return Planning::Planned;
         };
-        // What made the review due may have happened after the survey.
-        let needs_fresh = self.survey.is_none() || is_due && !ledger.queue().is_empty();
-        if needs_fresh && looked.inventory.is_none() {
-            looked.inventory = self.inventory().await;
+        // The change that made a new plan due may be newer than the sweep's inventory.
+        let needs_fresh = self.swept.is_none() || is_due && !ledger.queue().is_empty();
+        if needs_fresh && observed.inventory.is_none() {
+            observed.inventory = read_inventory(service, self.pool).await;
         }
-        let Some(inventory) = looked.inventory.as_ref().or(self.survey) else { return false };
+        let Some(inventory) = observed.inventory.as_ref().or(self.swept) else {
+            return Planning::ClusterUnreadable;
+        };
 
         // A pod whose claim ended in this round was seen to be gone, even if an older list has it.
-        let fleet = service.fleet(inventory, machine, &[stored, ledger]).await;
-        let scene = service.scene(machine, &fleet, service.now());
-        apply_edits(ledger, postponed, Some(&scene), scene.now, extras);
+        let context = service.planning_context(inventory, machine, &[stored, ledger]).await;
+        apply_edits(ledger, postponed, Some(&context), context.now, extras);
         ledger.rank_pods(service.settings.ranks_pods());
-        let deferred = disks::schedule(service, ledger, &scene, extras).await;
+        let deferred = disks::schedule(service, ledger, &context, extras).await;
         if !deferred.is_empty() {
-            let free_now = self.free_now(ledger, &scene).await;
-            ledger.inform(deferred, &free_now, &service.catalog, scene.now);
+            let free_now = self.free_now(ledger, &context).await;
+            ledger.update_queue_statuses(deferred, &free_now, &service.catalog, context.now);
         }
-        true
-    }
-
-    pub(super) async fn inventory(&self) -> Option<Inventory> {
-        let inventory = self.invocation.outside.cluster.inventory_of(self.pool).await;
-        if let Err(fault) = &inventory {
-            tracing::warn!(pool = self.pool, %fault, "nothing starts while the cluster is unreadable");
-        }
-        inventory.ok()
+        Planning::Planned
     }
 
     /// This pool's SKUs by its own plan, largest first, then the others by their last refresh.
-    async fn free_now<'s>(&self, ledger: &Ledger, scene: &Scene<'s>) -> Vec<FreeNow<'s>> {
-        let rows =
-            self.invocation.outside.tables.scan(Table::Availability).await.unwrap_or_default();
-        let rows: BTreeMap<_, _> = rows
-            .into_iter()
-            .map(availability::Row)
-            .map(|row| (row.sku().to_owned(), row))
-            .collect();
-        let is_closed =
-            |name: &String| rows.get(name).is_some_and(|row| row.maintenance().is_some());
-        let offered = |offer: Offer| {
+    async fn free_now<'s>(
+        &self,
+        ledger: &Ledger,
+        context: &PlanningContext<'s>,
+    ) -> Vec<FreeNow<'s>> {
+        let rows = availability::rows(self.service).await.unwrap_or_default();
+        let rows: BTreeMap<_, _> = rows.iter().map(|row| (row.sku(), row)).collect();
+        let is_closed = |name: &str| rows.get(name).is_some_and(|row| row.maintenance().is_some());
+        let offered = |(offer, _): (Offer, usize)| {
             Some(FreeNow {
-                sku: scene.catalog.sku(&offer.sku)?,
+                sku: context.catalog.sku(&offer.sku)?,
                 max_reservable: offer.max_reservable,
             })
         };
-        let mut free: Vec<_> = ledger.offers(scene).into_iter().filter_map(offered).collect();
+        let mut free: Vec<_> = ledger.offers(context).into_iter().filter_map(offered).collect();
         free.sort_by(|a, b| b.sku.gpu_equivalent().total_cmp(&a.sku.gpu_equivalent()));
-        let elsewhere = scene.catalog.skus().iter().filter(|sku| sku.machine.name != self.pool);
+        let elsewhere = context.catalog.skus().iter().filter(|sku| sku.machine.name != self.pool);
         free.extend(elsewhere.filter_map(|sku| {
-            Some(FreeNow { sku, max_reservable: rows.get(&sku.name)?.max_reservable() })
+            Some(FreeNow { sku, max_reservable: rows.get(&*sku.name)?.max_reservable() })
         }));
         free.retain(|it| {
             it.max_reservable > 0 && !is_closed(&it.sku.name) && !is_closed(&it.sku.machine.name)
@@ -230,12 +219,19 @@ impl<'a> Pass<'a> {
     }
 }
 
+/// Whether any reservation has begun to release its devices since `before`.
+fn begins_release(before: &Ledger, after: &Ledger) -> bool {
+    let is_releasing = |it: &Reservation| matches!(it.state, State::Releasing { .. });
+    let mut releasing = after.reservations.values().filter(|it| is_releasing(it));
+    releasing.any(|it| !before.reservations.get(it.id()).is_some_and(is_releasing))
+}
+
 /// Calls the reconciler for a new fence, and scaling for a new waiter. If either call is lost,
 /// their schedules make up for it within a minute.
 async fn hand_over(service: &Service, before: &Ledger, after: &Snapshot) {
-    let (allowances, now) = (service.rules().allowances, service.now());
+    let (allowances, now) = (service.timeouts().allowances, service.now());
     let reslicing = |ledger: &Ledger| ledger.reslicing_nodes(allowances, now);
-    let is_told_to_wait = |reservation: &Reservation| matches!(&reservation.state, State::Queued(waiting) if waiting.outlook.is_some());
+    let is_told_to_wait = |reservation: &Reservation| reservation.queue_status().is_some();
     let is_new_waiter = |waiter: &Reservation| {
         is_told_to_wait(waiter)
             && !before.reservations.get(waiter.id()).is_some_and(is_told_to_wait)
@@ -254,19 +250,19 @@ async fn hand_over(service: &Service, before: &Ledger, after: &Snapshot) {
     }
 }
 
-/// Returns those that could not be judged without a scene.
+/// Returns the edits that cannot be decided without the fleet.
 fn apply_edits(
     ledger: &mut Ledger,
     edits: Vec<(Key, Edit)>,
-    scene: Option<&Scene<'_>>,
+    context: Option<&PlanningContext<'_>>,
     now: Timestamp,
-    extras: &mut Extras,
+    extras: &mut CommitExtras,
 ) -> Vec<(Key, Edit)> {
     let mut postponed = Vec::new();
     for (key, edit) in edits {
-        match ledger.edit(&edit, scene, now) {
+        match ledger.edit(&edit, context, now) {
             // Applying an edit twice is harmless, so it may leave the inbox in a later transaction.
-            Ok(()) => extras.loose.push(key.delete().into()),
+            Ok(()) => extras.afterwards.push(key.delete().into()),
             Err(_) => postponed.push((key, edit)),
         }
     }

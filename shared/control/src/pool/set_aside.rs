@@ -11,17 +11,17 @@ use gpuslice_platform::wire::row;
 use serde_json::Value;
 
 use crate::Service;
-use crate::commit::Extras;
+use crate::commit::CommitExtras;
 
 /// Where a copy of each cancelled item is kept for good.
 const SCOPE: &str = "set-aside";
 
-pub(super) async fn tend(
+pub(super) async fn reconcile(
     service: &Service,
     pool: &str,
     ledger: &mut Ledger,
     inbox: &Inbox,
-    extras: &mut Extras,
+    extras: &mut CommitExtras,
 ) -> Result<()> {
     ledger.set_aside.reasons().for_each(|why| service.note_stalled(why));
     inbox.set_aside.iter().for_each(|(_, fault)| service.note_stalled(fault));
@@ -41,7 +41,7 @@ pub(super) async fn tend(
             continue;
         }
         end(service, id, stored, &ending, &mut part).await?;
-        extras.loose.push(part);
+        extras.afterwards.push(part);
         cancelled.push(id);
     }
     Ok(())
@@ -55,7 +55,7 @@ async fn end(
     ending: &Ending,
     part: &mut Part,
 ) -> Result<()> {
-    let tables = &service.outside.tables;
+    let tables = &service.clients.tables;
     let (item, row) = futures::try_join!(tables.get(stored), tables.get(row::key(id)))?;
     let user = row.as_ref().and_then(|row| row.get("user_id")).and_then(Value::as_str);
     part.writes.extend(item.map(|item| key(SCOPE, id.as_str()).put(item)));

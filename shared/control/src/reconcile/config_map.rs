@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpuslice_core::layout::parted::{Config, Entry, FILE_NAME};
 use gpuslice_core::layout::{ALL_DISABLED, CONFIG_PREFIX, NodeLayout};
 use gpuslice_core::time::Timestamp;
+use gpuslice_platform::manifest::{default, map, named};
 use gpuslice_platform::ports::{Collection, Fault, Kind, Result};
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1;
+use serde_json::json;
 
 use crate::Service;
 
@@ -19,7 +21,7 @@ const KEPT_ENTRIES: usize = 240;
 #[derive(Default)]
 pub struct ConfigMap {
     /// None if there is no such object yet.
-    version: Option<Value>,
+    version: Option<String>,
     config: Config,
     /// For every entry. Those of other people count as old.
     pub written: BTreeMap<String, Timestamp>,
@@ -32,7 +34,7 @@ fn place(service: &Service) -> (Collection<'_>, &str) {
 impl ConfigMap {
     pub async fn read(service: &Service) -> Result<Self> {
         let (maps, name) = place(service);
-        let Some(object) = service.outside.cluster.get(maps, name).await? else {
+        let Some(object) = service.clients.cluster.get(maps, name).await? else {
             return Ok(Self::default());
         };
         let config = object["data"][FILE_NAME].as_str().map(Config::parse).transpose();
@@ -51,7 +53,9 @@ impl ConfigMap {
             .keys()
             .map(|name| (name.clone(), noted.get(name).copied().unwrap_or_default()));
         Ok(Self {
-            version: Some(object["metadata"]["resourceVersion"].clone()),
+            version: Some(
+                object["metadata"]["resourceVersion"].as_str().unwrap_or_default().into(),
+            ),
             written: written.collect(),
             config,
         })
@@ -80,20 +84,17 @@ impl ConfigMap {
         }
 
         let (maps, name) = place(service);
-        let annotations = json!({ WRITTEN_ANNOTATION: json!(self.written).to_string() });
-        let mut object = json!({
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": { "name": name, "annotations": annotations },
-            // JSON is YAML, and leaves no doubt that a PCI ID is a string.
-            "data": { FILE_NAME: format!("{:#}", json!(self.config)) },
-        });
+        let (written, file) =
+            (json!(self.written).to_string(), format!("{:#}", json!(self.config)));
+        let mut metadata = named(name);
+        metadata.annotations = map([(WRITTEN_ANNOTATION, &*written)]);
+        metadata.resource_version = self.version.clone();
+        // JSON is YAML, and leaves no doubt that a PCI ID is a string.
+        let object =
+            json!(v1::ConfigMap { metadata, data: map([(FILE_NAME, &*file)]), ..default() });
         match self.version {
-            Some(version) => {
-                object["metadata"]["resourceVersion"] = version;
-                service.outside.cluster.patch(maps, name, &object).await.map(drop)
-            }
-            None => service.outside.cluster.create(maps, &object).await.map(drop),
+            Some(_) => service.clients.cluster.patch(maps, name, &object).await.map(drop),
+            None => service.clients.cluster.create(maps, &object).await.map(drop),
         }
     }
 }

@@ -20,7 +20,7 @@ pub struct Declarations<'a> {
 
 impl<'a> Declarations<'a> {
     pub async fn load(service: &'a Service) -> Result<Self> {
-        let items = service.outside.tables.query(Table::Ledger, SCOPE, "").await?;
+        let items = service.clients.tables.query(Table::Ledger, SCOPE, "").await?;
         let mut declarations =
             Self { by_target: BTreeMap::new(), group_prefix: &service.settings.group_prefix };
         declarations.add(decode_readable(&items));
@@ -49,13 +49,13 @@ pub async fn store(service: &Service, declarations: &[Declaration]) -> Result<()
         key_of(&declaration.target).put(encode(declaration))
     };
     for part in declarations.chunks(MAX_WRITES) {
-        service.outside.tables.write(part.iter().map(put).collect()).await?;
+        service.clients.tables.write(part.iter().map(put).collect()).await?;
     }
     Ok(())
 }
 
 pub async fn forget(service: &Service, target: &Target) -> Result<()> {
-    service.outside.tables.write(vec![key_of(target).delete()]).await
+    service.clients.tables.write(vec![key_of(target).delete()]).await
 }
 
 fn key_of(target: &Target) -> Key {

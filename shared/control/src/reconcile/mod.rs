@@ -16,10 +16,10 @@ use serde_json::Value;
 
 use self::round::Progress;
 use crate::Invocation;
+use crate::follow_up::{FollowUp, Subject};
 use crate::processor::follow_up;
-use crate::wake::{Subject, Wake};
 
-/// Each round looks at what the last one did. What is left after these goes to a follow-up.
+/// Each round observes what the last one did. Work that remains after these goes to a follow-up.
 const MAX_ROUNDS: usize = 4;
 const RETRY_AFTER_FAULT: Duration = Duration::from_secs(10);
 
@@ -28,13 +28,13 @@ pub async fn handle(invocation: &Invocation<'_>, event: Value) -> Result<Value> 
     let Some(batch) = deliveries(&event, invocation.now()) else {
         let pools = invocation.catalog.machines().map(|machine| machine.name.clone()).collect();
         let progress = reconcile(invocation, &pools, 0).await?;
-        invocation.outside.events.measure("StuckNodes", None, progress.stuck as f64);
+        invocation.clients.events.measure("StuckNodes", None, progress.stuck as f64);
         return progress.fault.map_or(Ok(batch_reply(Vec::new())), Err);
     };
 
     let (mut pools, mut hops) = (BTreeSet::new(), 0);
     for wake in batch.iter().filter_map(|(_, delivery)| follow_up(delivery)) {
-        if let Wake { subject: Subject::Layouts(pool), hops: its_hops } = wake {
+        if let FollowUp { subject: Subject::Layouts(pool), hops: its_hops } = wake {
             pools.insert(pool);
             hops = hops.max(its_hops);
         }
@@ -70,7 +70,7 @@ async fn reconcile(
         progress = round::run(invocation, pools, hops).await?;
     }
     let wakes = progress
-        .look_again
+        .next_step_at
         .iter()
         .map(|(pool, at)| invocation.wake_by(Subject::Layouts(pool.clone()).after(hops), *at));
     try_join_all(wakes).await?;

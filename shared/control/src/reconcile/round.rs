@@ -1,7 +1,7 @@
-//! One round: read the ledger, look at the cluster, read the ledger again, commit, act.
+//! One round: read the ledger, observe the cluster, read the ledger again, commit, act.
 //!
-//! A node moves on only if its record was the same before and after the look. So the look is newer
-//! than the step that it judges, and the claims are newer than the look.
+//! A node advances only if its record was the same in both reads. That proves that the observation
+//! is newer than the step that it judges, and that the claims are newer than the observation.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,7 +10,9 @@ use futures::future::join_all;
 use futures::{StreamExt, stream};
 use gpuslice_core::ledger::{Ledger, NodeRecord};
 use gpuslice_core::reservation::State;
-use gpuslice_core::reslice::{News, Origin, Sight, Situation, Slicing, Step, Waits};
+use gpuslice_core::reslice::{
+    LayoutEvent, Origin, Slicing, SlicingState, Step, StepInput, Timings,
+};
 use gpuslice_core::time::Timestamp;
 use gpuslice_platform::inventory::mig::merge_patch;
 use gpuslice_platform::item;
@@ -22,16 +24,16 @@ use gpuslice_platform::wire::events;
 use super::config_map::ConfigMap;
 use super::declarations::Declarations;
 use crate::Invocation;
-use crate::wake::Subject;
+use crate::follow_up::Subject;
 
 const PATCHES_AT_ONCE: usize = 16;
 
 #[derive(Default)]
 pub struct Progress {
-    /// The cluster has changed since the look, by our hand or another's.
+    /// The cluster has changed since it was observed, through this round or through someone else.
     pub has_acted: bool,
     /// By pool.
-    pub look_again: BTreeMap<String, Timestamp>,
+    pub next_step_at: BTreeMap<String, Timestamp>,
     pub stuck: usize,
     /// Some pool could not be read or committed.
     pub is_incomplete: bool,
@@ -39,14 +41,14 @@ pub struct Progress {
     pub fault: Option<Fault>,
 }
 
-struct Look<'a> {
+struct Observed<'a> {
     from: Timestamp,
-    sights: Vec<(&'a Node, Sight)>,
+    slicing_states: Vec<(&'a Node, SlicingState)>,
     declarations: Declarations<'a>,
     entries: BTreeMap<String, Timestamp>,
 }
 
-/// What a look means for one pool.
+/// What this round decided for one pool.
 struct Decided<'a> {
     steps: Vec<(&'a Node, Step)>,
     stuck: usize,
@@ -72,20 +74,29 @@ pub async fn run(
         if has_work { ConfigMap::read(invocation).await } else { Ok(ConfigMap::default()) }
     };
     let (inventory, config_map) =
-        futures::join!(invocation.outside.cluster.inventory(), config_map);
+        futures::join!(invocation.clients.cluster.inventory(), config_map);
     let inventory = inventory?;
     let entries = config_map.as_ref().map(|map| map.written.clone()).unwrap_or_default();
-    let look = Look { from, sights: inventory.sights(&invocation.catalog), declarations, entries };
+    let observation = Observed {
+        from,
+        slicing_states: inventory.slicing_states(&invocation.catalog),
+        declarations,
+        entries,
+    };
 
     let mut steps = Vec::new();
     for snapshot in &earlier {
-        let advanced = look.advance_pool(invocation, snapshot, hops, &mut progress).await;
+        let advanced = observation.advance_pool(invocation, snapshot, hops, &mut progress).await;
         steps.extend(progress.unless_failed(advanced).into_iter().flatten());
     }
 
     let new: BTreeMap<_, _> = steps.iter().flat_map(|(_, step)| step.publish.clone()).collect();
     if !new.is_empty() {
-        let in_use = look.sights.iter().filter_map(|(_, sight)| sight.config.as_deref()).collect();
+        let in_use = observation
+            .slicing_states
+            .iter()
+            .filter_map(|(_, observed)| observed.config.as_deref())
+            .collect();
         progress.note(async { config_map?.publish(invocation, new, &in_use).await }.await);
     }
     let patches = steps.iter().filter_map(|(node, step)| Some((node, step.patch.as_ref()?)));
@@ -93,7 +104,7 @@ pub async fn run(
         let name = &node.metadata.name;
         tracing::info!(node = name, ?patch, "patching a node");
         invocation
-            .outside
+            .clients
             .cluster
             .patch(Kind::NODE.everywhere(), name, &merge_patch(node, patch))
             .await
@@ -104,7 +115,7 @@ pub async fn run(
     Ok(progress)
 }
 
-impl<'a> Look<'a> {
+impl<'a> Observed<'a> {
     /// Returns the steps whose states are committed.
     async fn advance_pool(
         &self,
@@ -115,7 +126,7 @@ impl<'a> Look<'a> {
     ) -> Result<Vec<(&'a Node, Step)>> {
         let pool = &earlier.pool;
         if earlier.ledger.nodes.is_empty()
-            && self.sights.iter().all(|(_, sight)| sight.pool != *pool)
+            && self.slicing_states.iter().all(|(_, observed)| observed.pool != *pool)
         {
             return Ok(Vec::new());
         }
@@ -123,14 +134,14 @@ impl<'a> Look<'a> {
             invocation.amend(pool, |ledger| self.decide(invocation, earlier, ledger)).await?;
 
         progress.stuck += stuck;
-        let next = steps.iter().filter_map(|(_, step)| step.look_again).min();
-        progress.look_again.extend(next.map(|at| (pool.clone(), at)));
-        let news = steps.iter().filter_map(|(node, step)| Some((node, step.news.as_ref()?)));
-        let events =
-            news.map(|(node, news)| event(pool, &node.metadata.name, news, invocation.now()));
-        invocation.announce(events.collect()).await;
+        let next = steps.iter().filter_map(|(_, step)| step.next_step_at).min();
+        progress.next_step_at.extend(next.map(|at| (pool.clone(), at)));
+        let events = steps.iter().filter_map(|(node, step)| {
+            Some(layout_changed(pool, &node.metadata.name, step.event.as_ref()?, invocation.now()))
+        });
+        invocation.publish_events(events.collect()).await;
         if wakes_pool {
-            // If this is lost, the sweep finds the review that was asked for.
+            // If this message is lost, the sweep sees that a new plan is due.
             let woken = invocation
                 .wake_after(Subject::Pool(pool.clone()).after(hops), Duration::ZERO)
                 .await;
@@ -147,13 +158,13 @@ impl<'a> Look<'a> {
     ) -> Decided<'a> {
         let before = ledger.nodes.clone();
         let steps = self.advance_nodes(invocation, earlier, ledger);
-        let (allowances, now) = (invocation.rules().allowances, invocation.now());
+        let (allowances, now) = (invocation.timeouts().allowances, invocation.now());
         let is_replanned = ledger.nodes.iter().any(|(name, record)| {
-            record.slicing.standing(allowances, now)
-                != slicing_of(&before, name).standing(allowances, now)
+            record.slicing.constraints(allowances, now)
+                != slicing_of(&before, name).constraints(allowances, now)
         });
         if is_replanned {
-            ledger.request_review();
+            ledger.request_replan();
         }
         Decided {
             steps,
@@ -169,7 +180,7 @@ impl<'a> Look<'a> {
         ledger: &mut Ledger,
     ) -> Vec<(&'a Node, Step)> {
         let settings = &invocation.settings;
-        let waits = Waits {
+        let timings = Timings {
             reslice: settings.reslice,
             deadline: settings.reslice_deadline,
             config_lag: settings.config_lag,
@@ -184,7 +195,9 @@ impl<'a> Look<'a> {
 
         let mut gone: BTreeSet<_> = earlier.ledger.nodes.keys().collect();
         let mut steps = Vec::new();
-        for (node, sight) in self.sights.iter().filter(|(_, sight)| sight.pool == earlier.pool) {
+        for (node, observed) in
+            self.slicing_states.iter().filter(|(_, observed)| observed.pool == earlier.pool)
+        {
             let name = &node.metadata.name;
             gone.remove(name);
             if ledger.set_aside.nodes.contains_key(name) {
@@ -192,19 +205,19 @@ impl<'a> Look<'a> {
             }
             let record = ledger.nodes.entry(name.clone()).or_default();
             if record.slicing != slicing_of(&earlier.ledger.nodes, name) {
-                steps.push((*node, Step { look_again: Some(now), ..Step::default() }));
+                steps.push((*node, Step { next_step_at: Some(now), ..Step::default() }));
             } else if record.retiring.is_none() {
-                let situation = Situation {
-                    sight,
+                let input = StepInput {
+                    observed,
                     declared: self.declarations.of(node),
                     is_claimed: claimed.contains(name.as_str()),
                     is_awaiting_pod: awaiting_pod.contains(name.as_str()),
                     entries: &self.entries,
-                    waits,
-                    looked_from: self.from,
+                    timings,
+                    observed_from: self.from,
                     now,
                 };
-                steps.push((*node, record.slicing.advance(&situation)));
+                steps.push((*node, record.slicing.advance(&input)));
             }
         }
         for name in gone {
@@ -243,11 +256,11 @@ fn slicing_of(records: &BTreeMap<String, NodeRecord>, node: &str) -> Slicing {
     records.get(node).map(|record| record.slicing.clone()).unwrap_or_default()
 }
 
-/// Also logs the news.
-fn event(
+/// Builds the event for a change of layout, and logs it.
+fn layout_changed(
     pool: &str,
     node: &str,
-    News { outcome, origin, layout, reason }: &News,
+    LayoutEvent { outcome, origin, layout, reason }: &LayoutEvent,
     at: Timestamp,
 ) -> Event {
     tracing::info!(pool, node, ?outcome, reason, "layout {layout}");

@@ -12,7 +12,8 @@ use std::collections::{BTreeMap, HashSet};
 use gpuslice_core::catalog::Machine;
 use gpuslice_core::fleet::Fleet;
 use gpuslice_core::layout::NodeLayout;
-use gpuslice_core::scaling::{Demand, Source};
+use gpuslice_core::scaling::{GrowableGroup, MachineDemand};
+use gpuslice_core::waiting::Launch;
 use gpuslice_platform::inventory::mig::{CONFIG_LABEL, ON_DEMAND, SLICING_LABEL};
 use gpuslice_platform::inventory::{Inventory, TYPE_LABEL, ZONE_LABEL};
 use gpuslice_platform::objects::Node;
@@ -21,8 +22,8 @@ use gpuslice_platform::wire::excerpt;
 pub use retire::{forget_departed, note_interruption};
 
 use self::groups::is_of_type;
-use crate::commit::Extras;
-use crate::wake::Subject;
+use crate::commit::CommitExtras;
+use crate::follow_up::Subject;
 use crate::{Invocation, Service};
 
 const SCALING_TAG: &str = "gpuslice/scaling";
@@ -42,9 +43,9 @@ struct Scalable<'a> {
 /// What a newly queued request triggers, so that it need not wait for the sweep.
 pub async fn grow(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result<()> {
     let Some(machine) = invocation.catalog.machine(pool) else { return Ok(()) };
-    let groups = invocation.outside.groups.list().await?;
+    let groups = invocation.clients.groups.list().await?;
     if tagged(invocation, machine, &groups, ON_DEMAND).next().is_some() {
-        let inventory = invocation.outside.cluster.inventory_of(pool).await?;
+        let inventory = invocation.clients.cluster.inventory_of(pool).await?;
         supply(invocation, machine, &groups, &inventory).await?;
         invocation.wake_by(Subject::Pool(pool.into()).after(hops), invocation.now()).await?;
     }
@@ -52,22 +53,22 @@ pub async fn grow(invocation: &Invocation<'_>, pool: &str, hops: u32) -> Result<
 }
 
 /// The sweep's part: grows and shrinks.
-pub async fn tend(
+pub async fn reconcile(
     service: &Service,
     machine: &Machine,
     groups: &[Group],
-    survey: &Inventory,
+    inventory: &Inventory,
 ) -> Result<()> {
-    let (mut scalables, demand) = supply(service, machine, groups, survey).await?;
+    let (mut scalables, demand) = supply(service, machine, groups, inventory).await?;
     for group in tagged(service, machine, groups, FIXED) {
-        scalables.push(Scalable::read(service, group, survey.nodes_of(machine)).await?);
+        scalables.push(Scalable::read(service, group, inventory.nodes_of(machine)).await?);
     }
-    unjoined::tend(service, &machine.name, &scalables, survey).await?;
+    unjoined::reconcile(service, &machine.name, &scalables, inventory).await?;
     scalables.retain(|it| it.scales() || live_instances(it.group) > it.group.max);
     if scalables.is_empty() {
         return Ok(());
     }
-    retire::idle_nodes(service, &machine.name, &scalables, &demand.needed, survey).await
+    retire::idle_nodes(service, &machine.name, &scalables, &demand.needed, inventory).await
 }
 
 async fn supply<'a>(
@@ -75,22 +76,24 @@ async fn supply<'a>(
     machine: &'a Machine,
     groups: &'a [Group],
     inventory: &'a Inventory,
-) -> Result<(Vec<Scalable<'a>>, Demand)> {
+) -> Result<(Vec<Scalable<'a>>, MachineDemand)> {
     let mut scalables = Vec::new();
     for group in tagged(service, machine, groups, ON_DEMAND) {
         scalables.push(Scalable::read(service, group, inventory.nodes_of(machine)).await?);
     }
     let before = service.store.load(&machine.name).await?;
-    if scalables.is_empty() && before.ledger.agenda.supply.is_none() {
-        return Ok((scalables, Demand::default()));
+    if scalables.is_empty() && before.ledger.pool_state.launch.is_none() {
+        return Ok((scalables, MachineDemand::default()));
     }
 
-    let fleet = service.fleet(inventory, machine, &[&before.ledger]).await;
+    let context = service.planning_context(inventory, machine, &[&before.ledger]).await;
     // A group that cannot launch is asked last, so that another can step in.
     scalables.sort_by_key(|scalable| (scalable.failure.is_some(), &scalable.group.name));
-    let sources: Vec<_> =
-        scalables.iter().map(|scalable| scalable.source(machine, service, &fleet)).collect();
-    let demand = before.ledger.demand(&service.scene(machine, &fleet, service.now()), &sources);
+    let sources: Vec<_> = scalables
+        .iter()
+        .map(|scalable| scalable.source(machine, service, &context.fleet))
+        .collect();
+    let demand = before.ledger.demand(&context, &sources);
 
     let (mut starting, mut failure) = (0, None);
     for (index, (scalable, source)) in scalables.iter().zip(&sources).enumerate() {
@@ -103,17 +106,13 @@ async fn supply<'a>(
     }
 
     let mut ledger = before.ledger.clone();
-    ledger.agenda.supply = match (failure, starting) {
-        (Some(why), _) => {
-            Some(format!("Launching a node failed, and is being retried: {}", excerpt(why, 300)))
-        }
-        (None, 0) => None,
-        (None, 1) => Some("A new node is starting.".into()),
-        (None, count) => Some(format!("{count} new nodes are starting.")),
+    ledger.pool_state.launch = match failure {
+        Some(why) => Some(Launch::Failing(excerpt(why, 300))),
+        None => (starting > 0).then_some(Launch::Starting(starting)),
     };
-    if ledger.agenda != before.ledger.agenda {
-        ledger.request_review();
-        service.try_commit(&before, ledger, Extras::default()).await?;
+    if ledger.pool_state != before.ledger.pool_state {
+        ledger.request_replan();
+        service.try_commit(&before, ledger, CommitExtras::default()).await?;
     }
     Ok((scalables, demand))
 }
@@ -129,7 +128,7 @@ impl<'a> Scalable<'a> {
         let nodes = nodes.filter(|node| live.contains(instance_of(node))).collect();
         let is_short = live_instances(group) < group.desired;
         let failure =
-            if is_short { service.outside.groups.launch_failure(&group.name).await? } else { None };
+            if is_short { service.clients.groups.launch_failure(&group.name).await? } else { None };
         if let Some(why) = &failure {
             service.note_stalled(format_args!("{} cannot launch a node: {why}", group.name));
         }
@@ -140,15 +139,17 @@ impl<'a> Scalable<'a> {
         self.group.tags.get(SCALING_TAG).is_some_and(|value| value == ON_DEMAND)
     }
 
-    /// The instances that exist or are on their way. What a failing group was asked for is neither.
+    /// The instances that exist or are launching. Those that a failing group cannot launch do not
+    /// count.
     fn expected(&self) -> u32 {
         if self.failure.is_some() { live_instances(self.group) } else { self.group.desired }
     }
 
-    async fn resize(&self, service: &Service, source: &Source, more: u32) -> Result<()> {
+    async fn resize(&self, service: &Service, source: &GrowableGroup, more: u32) -> Result<()> {
         let group = self.group;
-        // Never below the instances that exist, and back up to them if a stale write put it there:
-        // otherwise the group would choose one to end, or refuse to give up an idle one.
+        // The desired capacity must never be below the instances that exist, even after a stale
+        // write. Otherwise the group would pick one to terminate, or refuse to terminate an idle
+        // one.
         let desired = (self.expected() + more).max(live_instances(group));
         let desired = desired.min(group.max).max(group.min);
         if desired != group.desired {
@@ -159,12 +160,12 @@ impl<'a> Scalable<'a> {
                 coming = source.coming,
                 "setting desired capacity"
             );
-            service.outside.groups.set_desired(&group.name, desired).await?;
+            service.clients.groups.set_desired(&group.name, desired).await?;
         }
         Ok(())
     }
 
-    fn source(&self, machine: &Machine, service: &Service, fleet: &Fleet) -> Source {
+    fn source(&self, machine: &Machine, service: &Service, fleet: &Fleet) -> GrowableGroup {
         let group = self.group;
         let tagged = group.tags.iter().filter_map(|(key, value)| {
             Some((key.strip_prefix(LABEL_TAG)?.to_owned(), value.clone()))
@@ -188,7 +189,7 @@ impl<'a> Scalable<'a> {
             is_young(node) && !node.spec.unschedulable && bare.contains(&node.metadata.name)
         };
         let joined = self.nodes.iter().filter(|node| !is_warming_up(node)).count() as u32;
-        Source {
+        GrowableGroup {
             name: group.name.clone(),
             zone: zone.unwrap_or(&group.name).clone(),
             layout: preset

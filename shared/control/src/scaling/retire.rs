@@ -5,24 +5,23 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
-use std::time::Duration;
 
 use gpuslice_core::ledger::{Ledger, Retiring};
-use gpuslice_core::time::{HOUR, MINUTE, SECOND};
+use gpuslice_core::policy::idle::{NodeUse, Retirement, TAKE_OVER_AFTER};
+use gpuslice_core::time::{HOUR, SECOND};
 use gpuslice_platform::inventory::Inventory;
 use gpuslice_platform::objects::{Node, Pod};
+use gpuslice_platform::pod_state;
 use gpuslice_platform::ports::{Capacity, Kind, Result};
-use gpuslice_platform::sight;
 use gpuslice_platform::store::Snapshot;
 use serde_json::{Value, json};
 
 use super::{Scalable, instance_of, live_instances};
 use crate::Service;
-use crate::commit::Extras;
+use crate::commit::CommitExtras;
 
 const CORDON_ANNOTATION: &str = "gpuslice/cordoned-to-retire";
-/// Longer than an invocation, so that whoever fenced a node is done with it before another takes over.
-const TAKE_OVER_AFTER: Duration = MINUTE;
+
 /// Each takes three calls, one after another, and the sweep has its other work still to do.
 const MAX_RETIRED_AT_ONCE: usize = 40;
 
@@ -38,15 +37,15 @@ pub(super) async fn idle_nodes(
     pool: &str,
     scalables: &[Scalable<'_>],
     needed: &BTreeSet<String>,
-    survey: &Inventory,
+    inventory: &Inventory,
 ) -> Result<()> {
     let before = service.store.load(pool).await?;
-    let mut busy = nodes_in_use(service, survey);
+    let mut busy = nodes_in_use(service, inventory);
     busy.extend(before.ledger.claimed_nodes());
     busy.extend(needed.iter().map(String::as_str));
     let mut ledger = before.ledger.clone();
     let fenced = fence_idle(service, &mut ledger, scalables, &busy);
-    if !service.try_commit(&before, ledger, Extras::default()).await? || fenced.is_empty() {
+    if !service.try_commit(&before, ledger, CommitExtras::default()).await? || fenced.is_empty() {
         return Ok(());
     }
 
@@ -54,8 +53,8 @@ pub(super) async fn idle_nodes(
         set_cordon(service, node, true).await?;
     }
     // The scheduler may have chosen the node just before it heard of the cordon.
-    service.outside.clock.pause(SECOND).await;
-    let inventory = service.outside.cluster.inventory().await?;
+    service.clients.clock.pause(SECOND).await;
+    let inventory = service.clients.cluster.inventory().await?;
     let in_use = nodes_in_use(service, &inventory);
     let (empty, kept): (Vec<_>, Vec<_>) = fenced
         .into_iter()
@@ -67,14 +66,14 @@ pub(super) async fn idle_nodes(
     if !kept.is_empty() {
         let lift_fences = |ledger: &mut Ledger| {
             kept.iter().for_each(|it| reinstate(ledger, &it.node.metadata.name));
-            ledger.request_review();
+            ledger.request_replan();
         };
         service.amend(pool, lift_fences).await?;
     }
     for (node, capacity) in empty.into_iter().filter_map(|it| Some((it.node, it.capacity?))) {
         let instance = instance_of(node);
         tracing::info!(node = node.metadata.name, instance, "terminating an idle node");
-        service.outside.groups.terminate(instance, capacity).await?;
+        service.clients.groups.terminate(instance, capacity).await?;
     }
     Ok(())
 }
@@ -90,58 +89,51 @@ fn fence_idle<'a>(
     let now = service.now();
     let mut fenced = Vec::new();
     for scalable @ Scalable { group, nodes, .. } in scalables {
-        // Auto Scaling lowers the desired capacity with the maximum, but ends no protected instance.
-        let mut surplus = live_instances(group).saturating_sub(group.max);
-        let mut spare = if scalable.scales() { group.desired.saturating_sub(group.min) } else { 0 };
-        for node in
-            nodes.iter().filter(|it| !ledger.set_aside.nodes.contains_key(&it.metadata.name))
-        {
-            let name = &node.metadata.name;
-            let record = ledger.nodes.entry(name.clone()).or_default();
-            let is_stuck = record.slicing.is_stuck();
-            let is_broken = is_stuck || sight::machine(Some(node)).is_lost(&service.rules(), now);
-            let capacity = match () {
-                () if surplus > 0 => Some(Capacity::Kept),
-                () if spare > 0 => Some(Capacity::Lowered),
-                () => (is_broken && scalable.scales()).then_some(Capacity::Kept),
+        let mut retirement = Retirement {
+            after: service.policy.idle_node,
+            scales: scalable.scales(),
+            // Auto Scaling lowers the desired capacity with the maximum, but ends no protected instance.
+            surplus: live_instances(group).saturating_sub(group.max),
+            spare: if scalable.scales() { group.desired.saturating_sub(group.min) } else { 0 },
+        };
+        let is_readable = |node: &&&Node| !ledger.set_aside.nodes.contains_key(&node.metadata.name);
+        for node in nodes.iter().filter(is_readable) {
+            let record = ledger.nodes.entry(node.metadata.name.clone()).or_default();
+            let usage = NodeUse {
+                is_busy: busy.contains(node.metadata.name.as_str()),
+                is_cordoned: node.spec.unschedulable,
+                is_lost: pod_state::node_state(Some(node)).is_lost(&service.timeouts(), now),
             };
-            let is_due = match record.retiring {
-                Some(Retiring::Idle(since)) => now >= since + TAKE_OVER_AFTER,
-                Some(Retiring::Interrupted(_)) => false,
-                None => {
-                    // A node that its operator cordoned is being looked at.
-                    let is_tended = node.spec.unschedulable || record.slicing.is_changing();
-                    let is_idle = !busy.contains(name.as_str()) && (is_stuck || !is_tended);
-                    record.idle_since = is_idle.then(|| record.idle_since.unwrap_or(now));
-                    let is_long = |since| surplus > 0 || now >= since + service.settings.idle_node;
-                    capacity.is_some() && record.idle_since.is_some_and(is_long)
-                }
-            };
-            if is_due && fenced.len() < MAX_RETIRED_AT_ONCE {
+            if retirement.is_due(record, &usage, now) && fenced.len() < MAX_RETIRED_AT_ONCE {
                 record.retiring = Some(Retiring::Idle(now));
-                fenced.push(Fenced { node, capacity });
+                fenced.push(Fenced { node, capacity: retirement.capacity(record, &usage) });
             }
-            let room = if surplus > 0 { &mut surplus } else { &mut spare };
-            *room = room.saturating_sub(record.retiring.is_some().into());
+            if record.retiring.is_some() {
+                retirement.count_retiring();
+            }
         }
     }
     fenced
 }
 
 /// Fences the node that a spot interruption warning names, if it is one of ours.
-pub async fn note_interruption(service: &Service, event: &Value, survey: &Inventory) -> Result<()> {
+pub async fn note_interruption(
+    service: &Service,
+    event: &Value,
+    inventory: &Inventory,
+) -> Result<()> {
     if event["detail-type"] != "EC2 Spot Instance Interruption Warning" {
         return Ok(());
     }
     let is_warned = |node: &&Node| event["detail"]["instance-id"] == instance_of(node);
     for machine in service.catalog.machines() {
-        for node in survey.nodes_of(machine).filter(is_warned) {
+        for node in inventory.nodes_of(machine).filter(is_warned) {
             let (name, now) = (&node.metadata.name, service.now());
             tracing::warn!(node = name, "a spot interruption is coming");
             let fence = |ledger: &mut Ledger| {
                 let record = ledger.nodes.entry(name.clone()).or_default();
                 record.retiring = Some(Retiring::Interrupted(now));
-                ledger.request_review();
+                ledger.request_replan();
             };
             service.amend(&machine.name, fence).await?;
         }
@@ -153,16 +145,16 @@ pub async fn note_interruption(service: &Service, event: &Value, survey: &Invent
 pub async fn forget_departed(
     service: &Service,
     before: &Rc<Snapshot>,
-    survey: &Inventory,
+    inventory: &Inventory,
 ) -> Result<()> {
     let now = service.now();
-    let present: BTreeSet<_> = survey.nodes.iter().map(|node| &node.metadata.name).collect();
+    let present: BTreeSet<_> = inventory.nodes.iter().map(|node| &node.metadata.name).collect();
     let claimed = before.ledger.claimed_nodes();
     let mut departed = Vec::new();
     for (name, record) in &before.ledger.nodes {
         let is_stale = match record.retiring {
             Some(Retiring::Interrupted(since)) if now > since + HOUR => true,
-            // The survey may be older than the fence.
+            // The inventory may be older than the fence.
             Some(Retiring::Idle(since) | Retiring::Interrupted(since)) => {
                 !present.contains(name) && now > since + TAKE_OVER_AFTER
             }
@@ -182,7 +174,7 @@ pub async fn forget_departed(
             reinstate(&mut ledger, name);
             ledger.nodes.entry(name.clone()).and_modify(|record| record.quarantine = None);
         }
-        service.try_commit(before, ledger, Extras::default()).await?;
+        service.try_commit(before, ledger, CommitExtras::default()).await?;
     }
     Ok(())
 }
@@ -206,7 +198,7 @@ fn nodes_in_use<'a>(service: &Service, inventory: &'a Inventory) -> HashSet<&'a 
 
 /// Touches no cordon but our own.
 async fn set_cordon(service: &Service, node: &Node, on: bool) -> Result<()> {
-    let (cluster, nodes) = (&service.outside.cluster, Kind::NODE.everywhere());
+    let (cluster, nodes) = (&service.clients.cluster, Kind::NODE.everywhere());
     let Some(current) = cluster.get(nodes, &node.metadata.name).await? else { return Ok(()) };
     let is_ours = !current["metadata"]["annotations"][CORDON_ANNOTATION].is_null();
     let is_needed = if on { current["spec"]["unschedulable"] != true } else { is_ours };

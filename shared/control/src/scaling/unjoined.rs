@@ -6,19 +6,19 @@ use std::collections::{BTreeSet, HashSet};
 
 use gpuslice_core::ledger::Ledger;
 use gpuslice_platform::inventory::Inventory;
-use gpuslice_platform::objects::{Node, slim};
+use gpuslice_platform::objects::{Node, parse_object};
 use gpuslice_platform::ports::{Capacity, Kind, Result};
 
 use super::{Scalable, instance_of};
 use crate::Service;
 
-pub(super) async fn tend(
+pub(super) async fn reconcile(
     service: &Service,
     pool: &str,
     groups: &[Scalable<'_>],
-    survey: &Inventory,
+    inventory: &Inventory,
 ) -> Result<()> {
-    let joined: HashSet<_> = survey.nodes.iter().map(instance_of).collect();
+    let joined: HashSet<_> = inventory.nodes.iter().map(instance_of).collect();
     let unjoined = |scalable: &Scalable<'_>| -> BTreeSet<String> {
         let live = scalable.group.instances.iter().filter(|instance| instance.is_live());
         live.map(|instance| instance.id.clone()).filter(|id| !joined.contains(&**id)).collect()
@@ -48,19 +48,19 @@ pub(super) async fn tend(
                 instance,
                 "terminating an instance that never joined"
             );
-            service.outside.events.measure("BrokenNodes", None, 1.0);
+            service.clients.events.measure("BrokenNodes", None, 1.0);
             // If anyone still waits, the next sweep asks for another.
             let capacity = if spare > 0 { Capacity::Lowered } else { Capacity::Kept };
             spare = spare.saturating_sub(1);
-            service.outside.groups.terminate(instance, capacity).await?;
+            service.clients.groups.terminate(instance, capacity).await?;
         }
     }
     Ok(())
 }
 
-/// The survey lacks a node that has lost its type's label, and such a node may have boxes on it.
+/// The inventory omits a node that has lost its type label, and such a node may still have boxes.
 async fn is_surely_unused(service: &Service, instance: &str) -> Result<bool> {
-    let nodes = service.outside.cluster.list(Kind::NODE.everywhere(), None).await?;
-    let nodes: Vec<Node> = nodes.iter().map(slim).collect::<Result<_>>()?;
+    let nodes = service.clients.cluster.list(Kind::NODE.everywhere(), None).await?;
+    let nodes: Vec<Node> = nodes.iter().map(parse_object).collect::<Result<_>>()?;
     Ok(nodes.iter().all(|node| instance_of(node) != instance))
 }

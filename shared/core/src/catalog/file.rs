@@ -6,11 +6,13 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{
-    DeviceKind, GPU_RESOURCE, Machine, Policy, RESOURCE_PREFIX, SHARED_SUFFIX, Sku, nearest,
+use super::sku::{
+    DeviceKind, GPU_RESOURCE, Machine, PlacementPolicy, RESOURCE_PREFIX, SHARED_SUFFIX, Sku,
+    Strategy,
 };
-use crate::fleet::Strategy;
+
 use crate::geometry::GpuModel;
+use crate::spelling::nearest;
 
 const MAX_SKUS: usize = 1000;
 /// The most that any EC2 type has, and that the planner tracks.
@@ -42,7 +44,7 @@ struct File {
 struct Entry {
     name: Option<String>,
     resource: Option<String>,
-    placement: Option<Policy>,
+    placement: Option<PlacementPolicy>,
     instance_type: Option<String>,
     gpus_per_node: Option<u32>,
     vcpus: Option<u32>,

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{DEFAULT_NAME, Disk, Holder, State};
 use crate::id::ReservationId;
-use crate::ledger::Ledger;
-use crate::reservation::{self, DiskWish, Reservation};
-use crate::time::{MINUTE, SECOND, Timestamp};
+
+use crate::reservation::{self, DiskRequest, Reservation};
+use crate::time::{MINUTE, Timestamp};
+use crate::waiting::{PendingCheck, WaitReason};
 
 /// A save is expected to end at the next multiple of this, counted from its start.
 const SAVE_ALLOWANCE: Duration = MINUTE.saturating_mul(2);
@@ -18,26 +17,26 @@ const MAX_PROMISED_WAIT: Duration = MINUTE.saturating_mul(10);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Access {
     Free,
-    Later(Hold),
-    /// Why not, as a clause, and what to do, as a sentence.
-    Denied {
-        why: String,
-        remedy: String,
-    },
+    Later(PendingCheck),
+    Denied(Denial),
 }
 
-/// What keeps a waiter from starting, though it keeps its place.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hold {
-    /// An estimate. With none, no devices are set aside for it.
-    pub until: Option<Timestamp>,
-    /// Follows "Waiting: ".
-    pub why: String,
+/// Why a request cannot have a disk, however long it waits. Each text starts with the disk's name.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error("'{disk}' is in use by reservation {}. Cancel that one first, or choose another disk with --disk.", .holder.short())]
+    InUse { disk: String, holder: ReservationId },
+    #[error("'{0}' was deleted. Reserve with --disk {0} to have it back.")]
+    Deleted(String),
+    #[error(
+        "'{0}' was made by the previous backend, and has not been taken over. Ask the operator to run gpuslice adopt."
+    )]
+    NotAdopted(String),
 }
 
 /// How far the claim that holds a disk has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tenure {
+pub enum ClaimPhase {
     Live,
     /// Its pod may still run.
     Ending,
@@ -46,14 +45,14 @@ pub enum Tenure {
 
 impl Holder {
     /// By the holder's entry in its pool's ledger.
-    pub fn tenure(&self, entry: &Reservation) -> Tenure {
+    pub fn claim_phase(&self, entry: &Reservation) -> ClaimPhase {
         match &entry.state {
-            _ if entry.id() != &self.id || entry.attempt > self.attempt => Tenure::Over,
-            // The entry was read while the transaction that lent the disk was being applied.
-            _ if entry.attempt < self.attempt => Tenure::Live,
-            reservation::State::Preparing(_) | reservation::State::Active(_) => Tenure::Live,
-            reservation::State::Releasing { .. } => Tenure::Ending,
-            reservation::State::Queued(_) | reservation::State::Ended(_) => Tenure::Over,
+            _ if entry.id() != &self.id || entry.attempt > self.attempt => ClaimPhase::Over,
+            // The entry was read while the transaction that attached the disk was being applied.
+            _ if entry.attempt < self.attempt => ClaimPhase::Live,
+            reservation::State::Preparing(_) | reservation::State::Active(_) => ClaimPhase::Live,
+            reservation::State::Releasing { .. } => ClaimPhase::Ending,
+            reservation::State::Queued(_) | reservation::State::Ended(_) => ClaimPhase::Over,
         }
     }
 }
@@ -61,42 +60,11 @@ impl Holder {
 impl Reservation {
     /// Whether it waits in the queue, and wants a disk.
     pub fn seeks_disk(&self) -> bool {
-        self.is_waiting() && self.request.options.disk != DiskWish::None
-    }
-
-    pub fn hold(&self) -> Option<&Hold> {
-        match &self.state {
-            reservation::State::Queued(waiting) => waiting.hold.as_ref(),
-            _ => None,
-        }
-    }
-
-    /// A hold lasts until it is lifted, whatever its estimate was.
-    pub fn held_until(&self, now: Timestamp) -> Timestamp {
-        let until = |hold: &Hold| hold.until.unwrap_or(Timestamp::NEVER).max(now + SECOND);
-        self.hold().map_or(Timestamp::default(), until)
+        self.is_waiting() && self.request.options.disk != DiskRequest::None
     }
 }
 
-impl Ledger {
-    /// Sets or lifts a waiter's hold. An estimate stands until its time has come.
-    pub fn hold(&mut self, id: &ReservationId, hold: Option<Hold>, now: Timestamp) {
-        let Some(Reservation { state: reservation::State::Queued(waiting), .. }) =
-            self.reservations.get_mut(id)
-        else {
-            return;
-        };
-        let stands = waiting.hold.as_ref().zip(hold.as_ref()).is_some_and(|(old, new)| {
-            old.why == new.why && old.until.is_some_and(|until| until > now)
-        });
-        if !stands && waiting.hold != hold {
-            waiting.hold = hold;
-            self.request_review();
-        }
-    }
-}
-
-impl DiskWish {
+impl DiskRequest {
     pub fn name(&self) -> Option<&str> {
         match self {
             Self::None => None,
@@ -107,36 +75,29 @@ impl DiskWish {
 }
 
 impl Disk {
-    pub fn access(&self, wish: &DiskWish, now: Timestamp) -> Access {
-        let name = &self.name;
-        let later = |since: Timestamp, why: String| {
+    pub fn access(&self, asked: &DiskRequest, now: Timestamp) -> Access {
+        let disk = self.name.clone();
+        let later = |since: Timestamp, why| {
             let allowances = now.since(since).as_secs() / SAVE_ALLOWANCE.as_secs() + 1;
             let wait = Duration::from_secs(SAVE_ALLOWANCE.as_secs() * allowances);
-            Access::Later(Hold { until: (wait <= MAX_PROMISED_WAIT).then(|| since + wait), why })
+            let until = (wait <= MAX_PROMISED_WAIT).then(|| since + wait);
+            Access::Later(PendingCheck { until, why })
         };
         match &self.state {
-            State::Held { holder, .. } => Access::Denied {
-                why: format!("'{name}' is in use by reservation {}", holder.id.short()),
-                remedy: "Cancel that one first, or choose another disk with --disk.".into(),
-            },
-            _ if self.purge_at.is_some_and(|at| at > now) && *wish == DiskWish::Implied => {
-                Access::Denied {
-                    why: format!("'{name}' was deleted"),
-                    remedy: format!("Reserve with --disk {name} to have it back."),
-                }
+            State::Held { holder, .. } => {
+                Access::Denied(Denial::InUse { disk, holder: holder.id.clone() })
+            }
+            _ if self.purge_at.is_some_and(|at| at > now) && *asked == DiskRequest::Implied => {
+                Access::Denied(Denial::Deleted(disk))
             }
             State::Idle => Access::Free,
-            State::Cloning { since, .. } => {
-                later(*since, format!("the disk that '{name}' copies is being saved"))
-            }
-            State::Saving(save) => match &save.failure {
-                None => later(save.since, format!("disk '{name}' is being saved")),
-                Some(failure) => Access::Later(Hold {
-                    until: None,
-                    why: format!(
-                        "saving disk '{name}' failed ({failure}) and is being tried again. Its files are safe; --no-persist starts without them"
-                    ),
-                }),
+            State::Cloning { since, .. } => later(*since, WaitReason::DiskCloning(disk)),
+            State::Saving(save) => match save.failure.clone() {
+                None => later(save.since, WaitReason::DiskSaving(disk)),
+                Some(cause) => {
+                    let why = WaitReason::DiskSaveFailed { disk, cause };
+                    Access::Later(PendingCheck { until: None, why })
+                }
             },
         }
     }

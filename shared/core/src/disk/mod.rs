@@ -1,8 +1,8 @@
 //! A persistent disk: who has it, and where its newest data is.
 //!
-//! At rest a disk is a snapshot. Each use restores that into a new volume, and the disk cannot be
-//! used again until a snapshot of that volume is ready. No name of a volume or snapshot is ever
-//! used twice, so an invocation that acts late can make litter, but cannot touch newer data.
+//! An idle disk is a snapshot. Each use restores that into a new volume, and the disk cannot be
+//! used again until a snapshot of that volume is ready. No volume or snapshot name is ever reused,
+//! so an invocation that acts late can leave an unused object behind, but cannot touch newer data.
 
 mod access;
 mod inherit;
@@ -10,9 +10,9 @@ mod save;
 
 use std::time::Duration;
 
-pub use access::{Access, Hold, Tenure};
+pub use access::{Access, ClaimPhase, Denial};
 pub use inherit::{Inherited, InheritedVolume};
-pub use save::{Save, SnapshotSight, Spent, Trouble, Try};
+pub use save::{Save, SnapshotAttempt, SnapshotState, SpentVolume, Trouble};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -22,6 +22,7 @@ use crate::time::{HOUR, Timestamp};
 /// The disk of a request that names none.
 pub const DEFAULT_NAME: &str = "default";
 pub const SNAPSHOTS_KEPT: usize = 3;
+pub const MAX_DISKS: usize = 200;
 const DAY: Duration = HOUR.saturating_mul(24);
 const DAYS_UNTIL_PURGE: u32 = 30;
 
@@ -29,19 +30,20 @@ const DAYS_UNTIL_PURGE: u32 = 30;
 pub struct Disk {
     pub user: String,
     pub name: String,
-    /// By which a repeated rename knows that it is done.
+    /// Its name before the last rename, so that a repeated rename message changes nothing.
     pub former_name: Option<String>,
     /// Outlasts a rename. The names of its Kubernetes objects derive from it.
     pub id: String,
     pub size_gib: u32,
     pub created: Timestamp,
     pub last_used: Option<Timestamp>,
-    /// When it was last made or lent. A delete that was sent before then is a stale one.
+    /// When it was last created or attached. A delete that was sent before then is stale.
     pub wanted_at: Timestamp,
     /// How many volumes it has had.
     pub serial: u32,
     pub state: State,
-    /// All ready. The next box starts from the last. A clone shares its first with its source.
+    /// Its ready snapshots. The next box starts from the last one. A clone shares its first with
+    /// its source.
     pub snapshots: Vec<Snapshot>,
     /// When its last box ended with no volume left to save, until a later box has been saved.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,7 +51,7 @@ pub struct Disk {
     /// Set by a soft delete.
     pub purge_at: Option<Timestamp>,
     /// What it no longer needs, and has yet to delete.
-    pub spent: Vec<Spent>,
+    pub spent: Vec<SpentVolume>,
     pub discarded: Vec<Snapshot>,
 }
 
@@ -57,7 +59,7 @@ pub struct Disk {
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Idle,
-    /// Waits for the save of this volume of the disk with this ID.
+    /// A clone that waits until this volume of the source disk has been saved.
     Cloning {
         source: String,
         serial: u32,
@@ -80,7 +82,7 @@ pub struct Holder {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
-    /// Of its VolumeSnapshot.
+    /// The name of its VolumeSnapshot.
     pub name: String,
     /// The S3 URL of the list of its files.
     pub listing: Option<String>,
@@ -141,8 +143,8 @@ impl Disk {
         }
     }
 
-    /// Gives an idle disk to a reservation, which also takes back a soft delete.
-    pub fn lend(&mut self, holder: Holder, now: Timestamp) -> Mount {
+    /// Gives an idle disk to a reservation, which also undoes a soft delete.
+    pub fn attach(&mut self, holder: Holder, now: Timestamp) -> Mount {
         assert_eq!(self.state, State::Idle, "only an idle disk has its newest data in a snapshot");
         self.serial += 1;
         self.state = State::Held { holder, inherited_volume: None };
@@ -167,7 +169,7 @@ impl Disk {
         self.catch_up(source);
     }
 
-    /// Ends the wait of a clone, if this is its source and that save is over.
+    /// Completes a pending clone, if `from` is its source and the awaited save has ended.
     pub fn catch_up(&mut self, from: &Self) {
         let State::Cloning { source, serial, .. } = &self.state else { return };
         let is_saving = matches!(from.state, State::Saving(_)) && from.serial == *serial;
@@ -186,14 +188,14 @@ impl Disk {
         self.state == State::Idle && self.purge_at.is_some_and(|at| at <= now)
     }
 
-    /// Lets go of its data if its time has come.
+    /// Marks its snapshots for deletion if its purge time has come.
     pub fn purge(&mut self, now: Timestamp) {
         if self.is_due_for_purge(now) {
             self.discarded.append(&mut self.snapshots);
         }
     }
 
-    pub fn has_litter(&self) -> bool {
+    pub fn has_garbage(&self) -> bool {
         !self.spent.is_empty() || !self.discarded.is_empty()
     }
 

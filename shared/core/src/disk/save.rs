@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Disk, Holder, SNAPSHOTS_KEPT, Snapshot, State};
 use crate::time::{HOUR, MINUTE, SECOND, Timestamp};
 
-/// A listing is a convenience, and a volume costs money.
+/// How long a saved volume is kept for its file listing. The listing is optional, and a volume
+/// costs money.
 const LISTING_PATIENCE: Duration = MINUTE.saturating_mul(5);
 /// The driver shows a snapshot that EBS has given up on as pending, for ever.
 const PENDING_PATIENCE: Duration = HOUR.saturating_mul(4);
@@ -16,19 +17,20 @@ const MAX_RETRY_DOUBLINGS: u32 = 5;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Save {
     pub since: Timestamp,
-    /// Whose pod had the volume, and may still have it until a try begins.
+    /// The claim whose pod mounted the volume. The pod may still run until the first attempt
+    /// begins.
     pub holder: Option<Holder>,
     /// The EBS ID of a volume that was taken over, and that a pod mounted outside our claim.
     pub inherited_volume: Option<String>,
     /// None until the pod is gone and the volume detached.
-    pub current: Option<Try>,
-    /// Why the last try failed.
+    pub current: Option<SnapshotAttempt>,
+    /// Why the last attempt failed.
     pub failure: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Try {
-    /// From 1.
+pub struct SnapshotAttempt {
+    /// Attempts are numbered from 1.
     pub number: u32,
     pub began: Timestamp,
     pub snapshot: String,
@@ -42,7 +44,7 @@ pub struct Trouble {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SnapshotSight {
+pub enum SnapshotState {
     Pending,
     Failing(String),
     /// With the URL that its listing will have.
@@ -51,15 +53,15 @@ pub enum SnapshotSight {
 
 /// A volume whose data is safe elsewhere.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spent {
+pub struct SpentVolume {
     pub claim: String,
-    /// Its files are listed first, for this snapshot, unless that takes past this time.
+    /// If set, the volume is kept until this snapshot's files are listed, or until this time.
     pub list_for: Option<(String, Timestamp)>,
 }
 
 impl Disk {
     /// Its holder is ending. The pod may run for a while yet.
-    pub fn take_back(&mut self, now: Timestamp) {
+    pub fn detach(&mut self, now: Timestamp) {
         if let State::Held { holder, inherited_volume } = &self.state {
             self.state = State::Saving(Save {
                 since: now,
@@ -74,43 +76,48 @@ impl Disk {
 
     /// Ends a save that has no volume to save: the last snapshot is still the newest data.
     pub fn skip_save(&mut self) {
-        self.abandon_try();
-        self.spent.push(Spent { claim: self.claim(), list_for: None });
+        self.abandon_attempt();
+        self.spent.push(SpentVolume { claim: self.claim(), list_for: None });
         self.state = State::Idle;
     }
 
     /// Names a new snapshot to take, in place of any that is being taken.
-    pub fn begin_try(&mut self, now: Timestamp) {
-        let number = self.abandon_try() + 1;
+    pub fn begin_attempt(&mut self, now: Timestamp) {
+        let number = self.abandon_attempt() + 1;
         let snapshot = format!("{}-{number}-{}", self.claim(), now.secs());
         if let State::Saving(save) = &mut self.state {
-            save.current = Some(Try { number, began: now, snapshot, trouble: None });
+            save.current = Some(SnapshotAttempt { number, began: now, snapshot, trouble: None });
         }
     }
 
-    pub fn current_try(&self) -> Option<&Try> {
+    pub fn current_attempt(&self) -> Option<&SnapshotAttempt> {
         match &self.state {
             State::Saving(save) => save.current.as_ref(),
             _ => None,
         }
     }
 
-    /// The driver retries too, so an error fails a try only once it has lasted `patience`, which
-    /// doubles with each try.
-    pub fn observe_snapshot(&mut self, sight: SnapshotSight, patience: Duration, now: Timestamp) {
+    /// The driver retries too, so an error fails an attempt only once it has lasted `patience`,
+    /// which doubles with each attempt.
+    pub fn observe_snapshot(
+        &mut self,
+        observed: SnapshotState,
+        patience: Duration,
+        now: Timestamp,
+    ) {
         let State::Saving(Save { current: Some(current), failure, .. }) = &mut self.state else {
             return;
         };
-        let (why, deadline) = match sight {
-            SnapshotSight::Ready(listing) => {
+        let (why, deadline) = match observed {
+            SnapshotState::Ready(listing) => {
                 let name = current.snapshot.clone();
                 return self.keep(Snapshot { name, listing, used_kib: None }, now);
             }
-            SnapshotSight::Pending => {
+            SnapshotState::Pending => {
                 current.trouble = None;
                 ("it never became ready".into(), current.began + PENDING_PATIENCE * current.number)
             }
-            SnapshotSight::Failing(why) => {
+            SnapshotState::Failing(why) => {
                 let trouble = current.trouble.get_or_insert(Trouble { since: now, why });
                 let doublings = (current.number - 1).min(MAX_RETRY_DOUBLINGS);
                 (trouble.why.clone(), trouble.since + patience * (1 << doublings))
@@ -118,7 +125,7 @@ impl Disk {
         };
         if now >= deadline {
             *failure = Some(why);
-            self.begin_try(now);
+            self.begin_attempt(now);
         }
     }
 
@@ -132,8 +139,8 @@ impl Disk {
         }
     }
 
-    /// When a pass should next look at it, if nothing else calls for one.
-    pub fn next_look(&self, now: Timestamp) -> Option<Timestamp> {
+    /// When the disk needs its next pass, if nothing else triggers one.
+    pub fn next_pass_at(&self, now: Timestamp) -> Option<Timestamp> {
         let since = match &self.state {
             State::Saving(save) => Some(save.current.as_ref().map_or(save.since, |it| it.began)),
             State::Cloning { since, .. } => Some(*since),
@@ -148,7 +155,7 @@ impl Disk {
     fn keep(&mut self, snapshot: Snapshot, now: Timestamp) {
         let list_for =
             snapshot.listing.as_ref().map(|_| (snapshot.name.clone(), now + LISTING_PATIENCE));
-        self.spent.push(Spent { claim: self.claim(), list_for });
+        self.spent.push(SpentVolume { claim: self.claim(), list_for });
         self.snapshots.push(snapshot);
         self.rolled_back_at = None;
         let surplus = self.snapshots.len().saturating_sub(SNAPSHOTS_KEPT);
@@ -156,9 +163,11 @@ impl Disk {
         self.state = State::Idle;
     }
 
-    /// Returns the number of that try, or 0.
-    fn abandon_try(&mut self) -> u32 {
-        let Some(Try { number, snapshot, .. }) = self.current_try().cloned() else { return 0 };
+    /// Returns the number of the abandoned attempt, or 0 if there was none.
+    fn abandon_attempt(&mut self) -> u32 {
+        let Some(SnapshotAttempt { number, snapshot, .. }) = self.current_attempt().cloned() else {
+            return 0;
+        };
         self.discarded.push(Snapshot { name: snapshot, ..Snapshot::default() });
         number
     }

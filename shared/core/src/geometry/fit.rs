@@ -9,7 +9,7 @@ use super::{Footprint, GpuModel, Profile, UnknownProfile};
 type Device<'a> = (&'a Profile, u32);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Misfit {
+pub enum FitError {
     #[error(transparent)]
     Unknown(#[from] UnknownProfile),
     #[error("{profile} cannot be split into {size}c compute instances; its sizes are {sizes:?}")]
@@ -25,7 +25,7 @@ pub fn split_of(name: &str) -> Option<(u32, &str)> {
 }
 
 /// Such as `2 x 3g.40gb + 1g.10gb`.
-pub fn spell(counts: &BTreeMap<String, u32>) -> String {
+pub fn describe(counts: &BTreeMap<String, u32>) -> String {
     let terms = counts.iter().map(|(name, count)| match count {
         1 => name.clone(),
         _ => format!("{count} x {name}"),
@@ -38,9 +38,9 @@ impl GpuModel {
     pub fn fit(
         &self,
         counts: &BTreeMap<String, u32>,
-    ) -> Result<Vec<(&Profile, Footprint)>, Misfit> {
-        let overfull = |cause: String| Misfit::Overfull {
-            slices: spell(counts),
+    ) -> Result<Vec<(&Profile, Footprint)>, FitError> {
+        let overfull = |cause: String| FitError::Overfull {
+            slices: describe(counts),
             model: self.name.clone(),
             cause,
         };
@@ -69,7 +69,7 @@ impl GpuModel {
     pub(crate) fn grouping(
         &self,
         counts: &BTreeMap<String, u32>,
-    ) -> Result<Vec<Vec<String>>, Misfit> {
+    ) -> Result<Vec<Vec<String>>, FitError> {
         let names = |(profile, sizes): (&Profile, Vec<u32>)| {
             sizes.into_iter().map(|size| name_of((profile, size))).collect()
         };
@@ -77,22 +77,22 @@ impl GpuModel {
     }
 
     /// A device's name as mig-manager writes it.
-    pub fn device_name(&self, written: &str) -> Result<String, Misfit> {
+    pub fn device_name(&self, written: &str) -> Result<String, FitError> {
         self.device(written).map(name_of)
     }
 
-    fn devices(&self, counts: &BTreeMap<String, u32>) -> Result<Vec<(Device<'_>, u32)>, Misfit> {
+    fn devices(&self, counts: &BTreeMap<String, u32>) -> Result<Vec<(Device<'_>, u32)>, FitError> {
         counts.iter().map(|(name, &count)| Ok((self.device(name)?, count))).collect()
     }
 
     /// Refuses a device that mig-manager cannot make.
-    fn device(&self, name: &str) -> Result<Device<'_>, Misfit> {
+    fn device(&self, name: &str) -> Result<Device<'_>, FitError> {
         let split = split_of(name);
         let profile = self.find_profile(split.map_or(name, |(_, profile)| profile))?;
         let size = split.map_or(profile.compute_slices, |(size, _)| size);
         let sizes: Vec<u32> = profile.compute_instance_sizes().collect();
         if !sizes.contains(&size) {
-            return Err(Misfit::Split { profile: profile.name.clone(), size, sizes });
+            return Err(FitError::Split { profile: profile.name.clone(), size, sizes });
         }
         Ok((profile, size))
     }

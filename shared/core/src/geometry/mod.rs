@@ -3,7 +3,7 @@
 mod fit;
 mod table;
 
-pub use fit::{Misfit, spell, split_of};
+pub use fit::{FitError, describe, split_of};
 
 /// A set of a card's memory slices: bit `n` is slice `n`.
 pub type Footprint = u16;
@@ -84,7 +84,7 @@ impl GpuModel {
 }
 
 impl Profile {
-    /// From a name: in compute, then in memory, then in spelling.
+    /// How far a written name is from this profile: by compute first, then memory, then spelling.
     fn distance(&self, name: &str) -> (Vec<u32>, usize) {
         let pairs = numbers_in(name).into_iter().zip(numbers_in(&self.name));
         (pairs.map(|(a, b)| a.abs_diff(b)).collect(), strsim::levenshtein(name, &self.name))

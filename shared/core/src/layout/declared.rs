@@ -6,9 +6,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{CardLayout, NodeLayout};
-use crate::catalog::{Catalog, nearest};
+use crate::catalog::Catalog;
 use crate::fleet::Strategy;
-use crate::geometry::{GpuModel, Misfit};
+use crate::geometry::{FitError, GpuModel};
+use crate::spelling::nearest;
 use crate::time::Timestamp;
 
 const MAX_ASSIGNMENTS: usize = 2000;
@@ -288,7 +289,7 @@ impl Rule {
         GpuModel::all().iter().filter(|model| self.is_for(model))
     }
 
-    fn card(&self, model: &GpuModel) -> Result<CardLayout, Misfit> {
+    fn card(&self, model: &GpuModel) -> Result<CardLayout, FitError> {
         if self.mig == Some(false) {
             return Ok(CardLayout::Whole);
         }
@@ -311,9 +312,9 @@ impl Rule {
         }
     }
 
-    /// A model that can hold it. If none can, the error is that of the model that has the most of
-    /// its profiles, and the nearest to the rest.
-    pub(super) fn fitting_model(&self) -> Result<&'static GpuModel, Misfit> {
+    /// A GPU model that can hold this rule. If none can, the error comes from the model whose
+    /// profiles match best.
+    pub(super) fn fitting_model(&self) -> Result<&'static GpuModel, FitError> {
         let fit = |model: &'static GpuModel| match self.card(model)? {
             CardLayout::Whole => Ok(model),
             CardLayout::Sliced(counts) => model.fit(&counts).map(|_| model),

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::declared::{Assignment, FileError, Gpus, LayoutFile, Rule, check_rules};
 use super::parted::{self, Entry};
-use crate::catalog::nearest;
-use crate::geometry::{Misfit, split_of};
+use crate::geometry::{FitError, split_of};
+use crate::spelling::nearest;
 use crate::yaml;
 
 const MIG_OPERATOR_VERSION: &str = "operators.riskfuel.com/v1alpha1";
@@ -146,7 +146,7 @@ fn from_parted(configs: BTreeMap<String, Vec<Entry>>) -> Result<Imported, String
         let rules: Vec<_> = entries.iter().filter_map(Entry::rule).collect();
         // NVIDIA's own file covers every card that it has made.
         let cause = match rules.iter().find_map(|rule| rule.fitting_model().err()) {
-            Some(Misfit::Unknown(profile)) => profile.to_string(),
+            Some(FitError::Unknown(profile)) => profile.to_string(),
             _ if rules.is_empty() => "it is for no GPU model that is known".into(),
             _ => {
                 check_rules(&rules).map_err(blame)?;
@@ -212,7 +212,7 @@ impl OperatorGpu {
 }
 
 /// The GPU instances that the rule gives, if they are not these. A rule only counts its devices.
-fn regrouping(rule: &Rule, mut wanted: Vec<Vec<String>>) -> Result<Option<String>, Misfit> {
+fn regrouping(rule: &Rule, mut wanted: Vec<Vec<String>>) -> Result<Option<String>, FitError> {
     let model = rule.fitting_model()?;
     for name in wanted.iter_mut().flatten() {
         *name = model.device_name(name)?;

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::catalog::{Catalog, DeviceKind};
 use crate::fleet::{Stock, Strategy};
-use crate::geometry::{GpuModel, Misfit};
+use crate::geometry::{FitError, GpuModel};
 
 /// How the names of our entries in mig-manager's ConfigMap start.
 pub const CONFIG_PREFIX: &str = "gpuslice-";
@@ -35,7 +35,7 @@ pub enum CardLayout {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LayoutError {
     #[error("GPU {gpu}: {misfit}")]
-    Card { gpu: usize, misfit: Misfit },
+    Card { gpu: usize, misfit: FitError },
     #[error(
         "under the single strategy, all of a node's GPUs must be whole or all must hold one and \
          the same unsplit profile, but here {0}; change the layout, or use the mixed strategy"
@@ -184,7 +184,7 @@ impl fmt::Display for CardLayout {
         match self {
             Self::Whole => f.write_str("whole"),
             Self::Sliced(counts) if counts.is_empty() => f.write_str("MIG with no slices"),
-            Self::Sliced(counts) => f.write_str(&crate::geometry::spell(counts)),
+            Self::Sliced(counts) => f.write_str(&crate::geometry::describe(counts)),
         }
     }
 }

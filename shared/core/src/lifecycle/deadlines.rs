@@ -2,27 +2,27 @@
 
 use std::time::Duration;
 
-use super::Rules;
+use super::Timeouts;
+use super::observations::Verdict;
 use super::retry::Retry;
-use super::sightings::Verdict;
 use crate::ledger::Ledger;
 use crate::reservation::{Ending, Outcome, Reservation, Starting, State};
-use crate::time::{MINUTE, SECOND, Timestamp, spoken};
+use crate::time::{MINUTE, SECOND, Timestamp, humanize};
 
 /// Minutes before the end, latest last.
 const WARNINGS: [u32; 3] = [30, 15, 5];
 
 impl Ledger {
-    pub fn tick(&mut self, rules: &Rules, now: Timestamp) {
+    pub fn tick(&mut self, timeouts: &Timeouts, now: Timestamp) {
         let overdue = |unit: Vec<&Reservation>| {
             let is_due = |member: &&&Reservation| {
-                self.deadline(member, &unit, rules).is_some_and(|at| at <= now)
+                self.deadline(member, &unit, timeouts).is_some_and(|at| at <= now)
             };
             let member = unit.iter().find(is_due)?;
-            Some((member.id().clone(), overdue_verdict(member, &unit, rules, now)))
+            Some((member.id().clone(), overdue_verdict(member, &unit, timeouts, now)))
         };
         for (id, verdict) in Vec::from_iter(self.units().into_iter().filter_map(overdue)) {
-            self.carry_out(&id, verdict, rules, now);
+            self.apply_verdict(&id, verdict, timeouts, now);
         }
         for reservation in self.reservations.values_mut() {
             reservation.notices.retain(|notice| notice.until > now);
@@ -34,40 +34,45 @@ impl Ledger {
         }
     }
 
-    /// When a pass should next look at the pool, if nothing else calls for one.
-    pub fn next_look(&self, rules: &Rules, now: Timestamp) -> Option<Timestamp> {
-        let mut looks = Vec::from_iter(self.agenda.review_at);
+    /// When the pool needs its next pass, if nothing else triggers one.
+    pub fn next_pass_at(&self, timeouts: &Timeouts, now: Timestamp) -> Option<Timestamp> {
+        let mut times = Vec::from_iter(self.pool_state.replan_at);
         for unit in self.units() {
             for member in &unit {
-                looks.extend(self.deadline(member, &unit, rules));
-                looks.extend(member.notices.iter().map(|notice| notice.until));
-                looks.extend(member.chore().map(|_| now + SECOND * 5));
+                times.extend(self.deadline(member, &unit, timeouts));
+                times.extend(member.notices.iter().map(|notice| notice.until));
+                times.extend(member.action().map(|_| now + SECOND * 5));
                 match &member.state {
                     State::Preparing(starting) => {
-                        looks.push(now + poll_interval(now.since(starting.since)))
+                        times.push(now + poll_interval(now.since(starting.since)))
                     }
                     State::Releasing { since, .. } => {
-                        looks.push(now + poll_interval(now.since(*since)))
+                        times.push(now + poll_interval(now.since(*since)))
                     }
                     State::Active(running) => {
                         let warnings =
                             WARNINGS.into_iter().map(|minutes| running.expires - MINUTE * minutes);
-                        looks.extend(warnings.filter(|at| *at > now));
+                        times.extend(warnings.filter(|at| *at > now));
                     }
                     State::Queued(_) | State::Ended(_) => {}
                 }
             }
         }
-        looks.into_iter().min()
+        times.into_iter().min()
     }
 
     /// Whether nothing more can happen to it. A member of a group that ended incomplete is kept for
     /// a while, to pass its ending on to members that come late.
-    pub fn is_finished(&self, reservation: &Reservation, rules: &Rules, now: Timestamp) -> bool {
+    pub fn is_finished(
+        &self,
+        reservation: &Reservation,
+        timeouts: &Timeouts,
+        now: Timestamp,
+    ) -> bool {
         let request = &reservation.request;
         let awaits_peers = request.group.as_ref().is_some_and(|group| {
             reservation.attempt == 0
-                && now < request.recorded + rules.incomplete_group
+                && now < request.recorded + timeouts.incomplete_group
                 && self.members(&group.id).len() < request.ask.nodes as usize
         });
         matches!(reservation.state, State::Ended(_)) && !awaits_peers
@@ -77,17 +82,18 @@ impl Ledger {
         &self,
         member: &Reservation,
         unit: &[&Reservation],
-        rules: &Rules,
+        timeouts: &Timeouts,
     ) -> Option<Timestamp> {
         match &member.state {
-            State::Queued(_) if is_complete(unit) => {
-                Some(member.startless_since()? + rules.queued.saturating_sub(member.startless_for))
-            }
-            // The part that it lacks may be one of those.
+            State::Queued(_) if is_complete(unit) => Some(
+                member.startless_since()? + timeouts.queued.saturating_sub(member.startless_for),
+            ),
+            // An incomplete group does not time out while entries are set aside: one may be its
+            // missing member.
             State::Queued(_) if !self.set_aside.reservations.is_empty() => None,
-            State::Queued(_) => Some(member.request.recorded + rules.incomplete_group),
+            State::Queued(_) => Some(member.request.recorded + timeouts.incomplete_group),
             State::Preparing(starting) => {
-                let limit = starting.since + rules.preparing;
+                let limit = starting.since + timeouts.preparing;
                 Some(gives_way_at(starting, member.duration).map_or(limit, |at| at.min(limit)))
             }
             State::Active(running) => Some(running.expires),
@@ -100,7 +106,7 @@ pub(super) fn is_complete(unit: &[&Reservation]) -> bool {
     unit.len() >= unit[0].request.ask.nodes as usize
 }
 
-/// Most pods come up or go within two minutes; one that has not is asked after less often.
+/// Most pods start or stop within two minutes. One that takes longer is polled less often.
 fn poll_interval(waited: Duration) -> Duration {
     match waited.as_secs() {
         0..120 => SECOND,
@@ -117,14 +123,14 @@ fn gives_way_at(starting: &Starting, duration: Duration) -> Option<Timestamp> {
 fn overdue_verdict(
     member: &Reservation,
     unit: &[&Reservation],
-    rules: &Rules,
+    timeouts: &Timeouts,
     now: Timestamp,
 ) -> Verdict {
     Verdict::End(match &member.state {
-        State::Queued(waiting) if is_complete(unit) => {
-            let waited = spoken(rules.queued);
+        State::Queued(_) if is_complete(unit) => {
+            let waited = humanize(timeouts.queued);
             let last =
-                waiting.outlook.as_ref().map(|it| format!(" {}", it.reason)).unwrap_or_default();
+                member.why_waiting().map(|why| format!(" Waiting: {why}")).unwrap_or_default();
             let reason = format!(
                 "It waited {waited} in the queue with no start time, which is the limit.{last} Reserve again, or ask for less."
             );
@@ -132,20 +138,21 @@ fn overdue_verdict(
         }
         State::Queued(_) => {
             let (arrived, wanted, waited) =
-                (unit.len(), member.request.ask.nodes, spoken(rules.incomplete_group));
+                (unit.len(), member.request.ask.nodes, humanize(timeouts.incomplete_group));
             let reason = format!(
                 "Its multinode group is incomplete: {arrived} of {wanted} parts came within {waited}. Reserve again."
             );
             Ending::failed(reason, now)
         }
-        State::Preparing(starting) if now < starting.since + rules.preparing => {
+        State::Preparing(starting) if now < starting.since + timeouts.preparing => {
             let why = "It was slow to start, and gave way to an earlier request.";
             return Verdict::Requeue(why.into(), Retry::AtOnce);
         }
         State::Preparing(starting) => {
-            let (waited, step) = (spoken(rules.preparing), &starting.progress);
+            let (waited, step) = (humanize(timeouts.preparing), &starting.progress);
             let why = format!("The box was not ready after {waited}. Its last step: {step}");
-            // The user's image or disk may be the cause. A disk gets the benefit of one doubt.
+            // The user's own image or disk may be the cause. With a disk, the request gets one more
+            // attempt.
             match (&member.request.options.image, &member.disk) {
                 (None, None) => return Verdict::Requeue(why, Retry::WithoutNode),
                 (None, Some(_)) if member.attempt == 1 => {

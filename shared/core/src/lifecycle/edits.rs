@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::schedule::Scene;
+use super::schedule::PlanningContext;
 use crate::catalog::Catalog;
+use crate::dev_box::BoxConfig;
 use crate::id::ReservationId;
 use crate::ledger::Ledger;
 use crate::plan::Ask;
+use crate::policy::limits::MAX_COLLABORATORS;
+use crate::rejection::Rejection;
 use crate::reservation::{Ending, Outcome, Request, Reservation, State, Topic};
 use crate::time::Timestamp;
 
-pub const MAX_COLLABORATORS: usize = 20;
 /// Far more edits than can be made while one message waits for its redelivery.
 const EDITS_REMEMBERED: usize = 64;
 /// Requests that are sent within this time of each other may be recorded in either order.
 const USUAL_DELIVERY: Duration = Duration::from_secs(2);
-const INHERITED: &str = "This box was started by the previous backend, so its users and Jupyter \
-    cannot be changed from outside. Do it inside the box, or reserve a new one.";
 
 /// A change to a live reservation, from someone already known to own it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,22 +77,15 @@ impl Ledger {
         if self.reservations.contains_key(&id) {
             return;
         }
-        let peers = newcomer
-            .request
-            .group
-            .as_ref()
-            .map(|group| self.members(&group.id))
-            .unwrap_or_default();
+        let group = newcomer.request.group.as_ref();
+        let peers = group.map(|group| self.members(&group.id)).unwrap_or_default();
         let mut ending = peers.iter().find_map(|peer| peer.state.ending().cloned());
         if let Some(objection) = peers.iter().find_map(|peer| objection(peer, &newcomer)) {
             newcomer.request.group = None;
-            ending = Some(Ending::failed(objection, now));
+            ending = Some(Ending::failed(objection.to_string(), now));
         } else if peers.is_empty() {
-            self.agenda.memory.note_arrival(
-                catalog,
-                &newcomer.request.ask,
-                newcomer.request.recorded,
-            );
+            let Request { ask, recorded, .. } = &newcomer.request;
+            self.pool_state.history.note_arrival(catalog, ask, *recorded);
         }
         // One that was cancelled or refused enters live, so that its ending reaches its group.
         if let State::Ended(its_own) = &newcomer.state {
@@ -104,13 +97,13 @@ impl Ledger {
         if let Some(ending) = ending {
             self.end(&id, Ending { at: now, ..ending });
         }
-        self.request_review();
+        self.request_replan();
     }
 
     pub fn edit(
         &mut self,
         edit: &Edit,
-        scene: Option<&Scene<'_>>,
+        context: Option<&PlanningContext<'_>>,
         now: Timestamp,
     ) -> Result<(), NeedsFleet> {
         let Edit { id, message, change } = edit;
@@ -120,31 +113,29 @@ impl Ledger {
         if !self.reservations.get(id).is_some_and(is_open) {
             return Ok(());
         }
-        let is_inherited = self.reservations[id].inherited_pod.is_some();
-        let answer = match change {
-            Change::AddUser(_) if is_inherited => (Topic::AddUser, Some(INHERITED.into())),
-            Change::Jupyter(_) if is_inherited => (Topic::Other, Some(INHERITED.into())),
+        let is_inherited = self.reservations[id].dev_box.inherited_pod.is_some();
+        let (topic, rejection) = match change {
+            Change::AddUser(_) if is_inherited => (Topic::AddUser, Some(Rejection::InheritedBox)),
+            Change::Jupyter(_) if is_inherited => (Topic::Other, Some(Rejection::InheritedBox)),
             Change::Cancel | Change::CancelBy { .. } => {
                 self.end(id, change.ending(now).expect("it is a cancel"));
                 return Ok(());
             }
             Change::Extend { by, limit } => {
-                (Topic::Extension, self.extend(id, *by, *limit, scene)?.err())
+                (Topic::Extension, self.extend(id, *by, *limit, context)?.err())
             }
             Change::AddUser(name) => (Topic::AddUser, self.add_user(id, name).err()),
             Change::Jupyter(on) => {
-                self.reservations.entry(id.clone()).and_modify(|target| {
-                    target.wanted.jupyter = *on;
-                    target.wanted.revision += 1;
-                });
+                let target = self.reservations.entry(id.clone());
+                target.and_modify(|it| it.dev_box.reconfigure(|wanted| wanted.jupyter = *on));
                 (Topic::Other, None)
             }
-            Change::Notify(topic, text) => (*topic, Some(text.clone())),
+            Change::Notify(topic, text) => (*topic, Some(Rejection::Malformed(text.clone()))),
         };
         self.reservations.entry(id.clone()).and_modify(|target| {
-            match answer {
-                (topic, Some(refusal)) => target.notify(topic, refusal, now),
-                (topic, None) => target.withdraw(topic),
+            match rejection {
+                Some(rejection) => target.notify(topic, rejection.to_string(), now),
+                None => target.withdraw(topic),
             }
             target.edits_seen.push(message.clone());
             if target.edits_seen.len() > EDITS_REMEMBERED {
@@ -154,30 +145,28 @@ impl Ledger {
         Ok(())
     }
 
-    fn add_user(&mut self, id: &ReservationId, name: &str) -> Result<(), String> {
-        let present = &self.reservations[id].wanted.collaborators;
-        if present.len() >= MAX_COLLABORATORS && !present.iter().any(|known| known == name) {
-            return Err(format!(
-                "A box takes at most {MAX_COLLABORATORS} collaborators; reserve another for the rest."
-            ));
+    fn add_user(&mut self, id: &ReservationId, name: &str) -> Result<(), Rejection> {
+        let is_new = |present: &[String]| !present.iter().any(|known| known == name);
+        let present = &self.reservations[id].dev_box.wanted.collaborators;
+        if present.len() >= MAX_COLLABORATORS && is_new(present) {
+            return Err(Rejection::TooManyCollaborators);
         }
-        self.change_unit(id, |member| {
-            if !member.wanted.collaborators.iter().any(|known| known == name) {
-                member.wanted.collaborators.push(name.to_owned());
-            }
-            // Adding someone again fetches their keys again.
-            member.wanted.revision += 1;
-        });
+        // Adding someone again raises the revision too, so that their keys are fetched again.
+        let add = |wanted: &mut BoxConfig| {
+            wanted.collaborators.extend(is_new(&wanted.collaborators).then(|| name.to_owned()))
+        };
+        self.change_unit(id, |member| member.dev_box.reconfigure(add));
         Ok(())
     }
 
-    /// A request that was delivered late goes behind those who were promised a start meanwhile.
+    /// Moves a request that was delivered late behind the waiters that were promised a start
+    /// meanwhile.
     fn place_behind_promises(&self, request: &mut Request, now: Timestamp) {
         if now < request.arrived + USUAL_DELIVERY {
             return;
         }
         let is_promised = |waiter: &&Reservation| {
-            matches!(&waiter.state, State::Queued(waiting) if waiting.promise.is_some())
+            waiter.waiting().is_some_and(|waiting| waiting.promise.is_some())
                 && now >= waiter.request.recorded + USUAL_DELIVERY
         };
         let promised = self.reservations.values().filter(is_promised);
@@ -187,19 +176,14 @@ impl Ledger {
     }
 }
 
-fn objection(peer: &Reservation, newcomer: &Reservation) -> Option<&'static str> {
+fn objection(peer: &Reservation, newcomer: &Reservation) -> Option<Rejection> {
     let (theirs, ours) = (&peer.request, &newcomer.request);
     if theirs.user != ours.user {
-        Some("That multinode group is someone else's; send the request again with a new group ID.")
+        Some(Rejection::GroupOfAnother)
     } else if theirs.group == ours.group {
-        Some(
-            "Its multinode group has a part with this node_index already; number the parts from 0, once each.",
-        )
-    } else if (Ask { exact: ours.ask.exact, ..theirs.ask.clone() }) != ours.ask {
-        Some(
-            "The parts of a multinode group must ask for the same type, count, length and labels; reserve again.",
-        )
+        Some(Rejection::RankTaken)
     } else {
-        None
+        let theirs = Ask { exact: ours.ask.exact, ..theirs.ask.clone() };
+        (theirs != ours.ask).then_some(Rejection::PartsDiffer)
     }
 }

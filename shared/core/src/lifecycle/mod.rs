@@ -1,16 +1,17 @@
 //! Moves the reservations of a [`Ledger`] from state to state.
 //!
-//! Four things move them: what users ask ([`edits`]), what the cluster shows ([`sightings`]), the
+//! Four things move them: what users ask ([`edits`]), what the cluster shows ([`observations`]), the
 //! time ([`deadlines`]) and the plan ([`schedule`]). Whatever ends one member of a group ends all,
 //! and nothing leads out of an ending.
 
+mod admission;
 pub mod deadlines;
 pub mod edits;
 mod extension;
-pub mod outlook;
+pub mod observations;
+pub mod queue_status;
 mod retry;
 pub mod schedule;
-pub mod sightings;
 
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ const WARNING_LIFE: Duration = Duration::from_secs(600);
 
 /// How long each kind of wait may last.
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct Timeouts {
     pub allowances: Allowances,
     pub incomplete_group: Duration,
     pub queued: Duration,
@@ -41,19 +42,18 @@ pub struct Rules {
 /// What has to be done in the cluster for a reservation. It follows from the state alone, so any
 /// pass finishes what a crashed one began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chore {
+pub enum BoxAction {
     Provision,
     Update,
     Remove,
 }
 
 impl Reservation {
-    pub fn chore(&self) -> Option<Chore> {
+    pub fn action(&self) -> Option<BoxAction> {
         match &self.state {
-            State::Preparing(starting) if starting.ports.is_none() => Some(Chore::Provision),
-            State::Active(_) if self.inherited_pod.is_some() => None,
-            State::Active(_) if self.wanted.revision > self.applied.revision => Some(Chore::Update),
-            State::Releasing { .. } => Some(Chore::Remove),
+            State::Preparing(starting) if starting.ports.is_none() => Some(BoxAction::Provision),
+            State::Active(_) if self.dev_box.needs_update() => Some(BoxAction::Update),
+            State::Releasing { .. } => Some(BoxAction::Remove),
             _ => None,
         }
     }
@@ -124,7 +124,7 @@ impl Ledger {
             let its_ending = if member.id() == id { &ending } else { &shared };
             member.release(Some(its_ending.clone()), ending.at);
         });
-        self.request_review();
+        self.request_replan();
     }
 
     /// Puts a warning in the row of an active box. Repeating it keeps it there.

@@ -1,21 +1,21 @@
-//! Returns a request to its place in the queue when its claim came to nothing through no fault of
-//! its own. Such a request never fails, but after a few tries no devices stand idle for it.
+//! Returns a request to its place in the queue when its box could not start through no fault of its
+//! own. Such a request never fails, but after a few attempts no devices are kept idle for it.
 
-use super::Rules;
+use super::Timeouts;
 use crate::id::ReservationId;
 use crate::ledger::{Ledger, Quarantine};
-use crate::reservation::{Reservation, Setback, State};
+use crate::reservation::{FailedAttempt, Reservation, State};
 use crate::time::Timestamp;
 
-/// From this try on, a request pauses between tries, and has no start time while it does.
+/// From this attempt on, a request pauses between attempts, and has no start time while it does.
 const FIRST_UNPROMISED_ATTEMPT: u32 = 3;
-/// The pause before a request's next try grows to this many times [`Rules::unschedulable`].
+/// The pause before a request's next attempt grows to this many times [`Timeouts::unschedulable`].
 const LONGEST_PAUSE: u32 = 15;
-/// A node's first quarantine lasts this many times [`Rules::unschedulable`], and each doubles.
+/// A node's first quarantine lasts this many times [`Timeouts::unschedulable`], and each doubles.
 const FIRST_QUARANTINE: u32 = 5;
 const MAX_DOUBLINGS: u32 = 4;
 
-/// What to do differently in the next try.
+/// What to do differently in the next attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Retry {
     /// The node may suit others, but this request passes it over for a while.
@@ -35,7 +35,7 @@ impl Ledger {
         id: &ReservationId,
         why: &str,
         retry: Retry,
-        rules: &Rules,
+        timeouts: &Timeouts,
         now: Timestamp,
     ) {
         let Some(Reservation { state: State::Preparing(starting), attempt, .. }) =
@@ -44,39 +44,41 @@ impl Ledger {
             return;
         };
         let node = starting.placement.node.clone();
-        let later = now + rules.unschedulable * LONGEST_PAUSE.min(*attempt);
+        let later = now + timeouts.unschedulable * LONGEST_PAUSE.min(*attempt);
         let pauses = match retry {
             Retry::Later => true,
             Retry::Elsewhere | Retry::WithoutNode => *attempt >= FIRST_UNPROMISED_ATTEMPT,
             Retry::AtOnce => false,
         };
-        let setback = Setback { why: why.into(), retry_at: if pauses { later } else { now } };
+        let failed_attempt =
+            FailedAttempt { why: why.into(), retry_at: if pauses { later } else { now } };
         self.change_unit(id, |member| {
-            member.shunned.retain(|(_, until)| *until > now);
-            member.shunned.extend((retry == Retry::Elsewhere).then(|| (node.clone(), later)));
-            member.setback = Some(setback.clone());
+            member.avoided_nodes.retain(|(_, until)| *until > now);
+            member.avoided_nodes.extend((retry == Retry::Elsewhere).then(|| (node.clone(), later)));
+            member.failed_attempt = Some(failed_attempt.clone());
             member.release(None, now);
         });
         if retry == Retry::WithoutNode {
-            self.quarantine(node, why, rules, now);
+            self.quarantine(node, why, timeouts, now);
         }
-        self.request_review();
+        self.request_replan();
     }
 
     /// The next time at which a request may be tried again, or a node.
     pub(super) fn next_retry(&self, now: Timestamp) -> Option<Timestamp> {
-        let setbacks = self.reservations.values().filter_map(|waiter| waiter.setback.as_ref());
+        let failed_attempts =
+            self.reservations.values().filter_map(|waiter| waiter.failed_attempt.as_ref());
         let quarantines = self.nodes.values().filter_map(|record| record.quarantine.as_ref());
-        let times = setbacks.map(|it| it.retry_at).chain(quarantines.map(|it| it.until));
+        let times = failed_attempts.map(|it| it.retry_at).chain(quarantines.map(|it| it.until));
         times.filter(|at| *at > now).min()
     }
 
-    fn quarantine(&mut self, node: String, why: &str, rules: &Rules, now: Timestamp) {
+    fn quarantine(&mut self, node: String, why: &str, timeouts: &Timeouts, now: Timestamp) {
         let record = self.nodes.entry(node).or_default();
         // Boxes that were sent there together fail together, and count as one failure.
         if record.quarantine_at(now).is_none() {
             let earlier = record.quarantine.as_ref().map_or(0, |last| last.count);
-            let length = rules.unschedulable * (FIRST_QUARANTINE << earlier.min(MAX_DOUBLINGS));
+            let length = timeouts.unschedulable * (FIRST_QUARANTINE << earlier.min(MAX_DOUBLINGS));
             record.quarantine =
                 Some(Quarantine { why: why.into(), until: now + length, count: earlier + 1 });
         }
@@ -84,11 +86,11 @@ impl Ledger {
 }
 
 impl Reservation {
-    /// The earliest start that its setback allows.
+    /// The earliest start that its last failed attempt allows.
     pub(super) fn paused_until(&self, now: Timestamp) -> Timestamp {
-        match self.setback.as_ref().filter(|setback| setback.retry_at > now) {
+        match self.failed_attempt.as_ref().filter(|failed_attempt| failed_attempt.retry_at > now) {
             Some(_) if self.attempt >= FIRST_UNPROMISED_ATTEMPT => Timestamp::NEVER,
-            Some(setback) => setback.retry_at,
+            Some(failed_attempt) => failed_attempt.retry_at,
             None => Timestamp::default(),
         }
     }

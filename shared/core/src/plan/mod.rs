@@ -1,83 +1,80 @@
 //! Decides who starts where, who waits and why, and until when.
 //!
-//! Every plan starts from the claims alone and books the waiters in order of arrival, each at the
-//! earliest time that the bookings before it leave open. A later request can therefore start first
-//! only in a gap. Bookings only ever take options away, and among equally early ones a waiter
-//! keeps its promise, so planning again gives the same times until something ends early or late.
+//! The algorithm is conservative backfill. Every plan starts from the claims alone, and books each
+//! waiter in turn at the earliest time that the bookings before it leave open. A later waiter can
+//! therefore start first only in a gap. docs/queue.md follows an example through the types.
+//!
+//! - `timelines` records what is held on each node, and when.
+//! - `search` finds a waiter's earliest place, and books it.
+//! - `layouts` chooses how on-demand nodes are sliced.
+//! - `queries` answers questions about a finished schedule.
 
-mod board;
-mod cards;
-mod claims;
-mod demand;
-mod draft;
-mod explain;
-mod extension;
-mod index;
+mod context;
+mod input;
 mod kinds;
-mod memory;
-mod offers;
-mod placement;
-mod request;
-mod reslicing;
+mod layouts;
+mod output;
+mod queries;
+mod requirement;
 mod search;
-mod setting;
-mod site;
-mod timeline;
-mod track;
-mod types;
+mod timelines;
 
 use std::time::Duration;
 
-pub(crate) use board::Board;
-pub(crate) use draft::fullest_cards;
-pub use extension::latest_end;
-pub use memory::Memory;
-pub use offers::{DEFAULT_LENGTH, offers};
-pub use types::*;
+pub use input::*;
+pub use layouts::history::DemandHistory;
+pub(crate) use layouts::planned::fullest_cards;
+pub use output::*;
+pub use queries::extension::latest_end;
+pub use queries::offers::{DEFAULT_LENGTH, offers};
+pub(crate) use search::schedule::Schedule;
 
-use self::explain::Explainer;
-use crate::time::{SECOND, Timestamp};
+use self::queries::explain::Explainer;
+use crate::time::Timestamp;
 
-/// How long devices are expected to stay held once they should have been free.
-const MOMENT: Duration = SECOND;
-/// How soon to look again when waiters depend on pods whose end no claim will announce.
-const LEAVING_REVIEW: Duration = Duration::from_secs(10);
+/// How soon to plan again when waiters depend on stray pods, since no claim ends when those go.
+const REPLAN_FOR_STRAYS: Duration = Duration::from_secs(10);
 
-pub fn plan(pool: &Pool<'_>) -> Plan {
-    let mut board = Board::new(pool);
-    let bookings = board.book_queue(pool.queue);
-    let reslices = board.begin_reslices();
+/// Decides for every waiter, and chooses the nodes to re-slice now.
+///
+/// Equal inputs give equal plans. No device is given to two holders at once, and no waiter is
+/// delayed by one that is behind it. If the promises are handed back, the next plan gives the same
+/// start times, unless a claim ends early or late or the fleet changes.
+pub fn plan(input: &PlanningInput<'_>) -> Plan {
+    let mut schedule = Schedule::new(input);
+    let bookings = schedule.book_queue(input.queue);
+    let reslices = schedule.begin_reslices();
 
-    let mut explainer = Explainer::new(pool, &board);
-    let decisions: Vec<_> = (pool.queue.iter().zip(bookings))
+    let mut explainer = Explainer::new(&schedule);
+    let decisions: Vec<_> = (input.queue.iter().zip(bookings))
         .map(|(waiter, booking)| match booking {
-            Some(booking) if board.starts_now(&booking) => {
-                Decision::Start(board.placements(&booking))
+            Some(booking) if booking.start == input.now => {
+                Decision::Start(schedule.placements(&booking))
             }
             Some(booking) => Decision::Wait {
                 start: Some(booking.start),
                 reason: explainer.why_later(waiter, &booking),
-                promise: Some(board.promise(booking)),
+                promise: Some(schedule.promise(booking)),
             },
             None => explainer.why_unbooked(waiter),
         })
         .collect();
 
     let waits = decisions.iter().any(|decision| matches!(decision, Decision::Wait { .. }));
-    let review_at = waits.then(|| review_time(pool, &board)).flatten();
-    Plan { decisions, reslices, review_at }
+    let replan_at = waits.then(|| next_change(input, &schedule)).flatten();
+    Plan { decisions, reslices, replan_at }
 }
 
-/// The next instant at which something opens up without a claim ending.
-fn review_time(pool: &Pool<'_>, board: &Board<'_>) -> Option<Timestamp> {
-    let retries = pool.queue.iter().flat_map(|waiter| {
-        waiter.shunned.iter().map(|(_, until)| *until).chain([waiter.not_before])
+/// The next instant at which a waiter may gain an option though no claim has ended.
+fn next_change(input: &PlanningInput<'_>, schedule: &Schedule<'_>) -> Option<Timestamp> {
+    let retries = input.queue.iter().flat_map(|waiter| {
+        waiter.avoided_nodes.iter().map(|(_, until)| *until).chain([waiter.not_before])
     });
-    let layouts = board.sites.iter().flat_map(|site| site.layout_times());
-    let leaving = board.sites.iter().any(|site| site.has_leaving);
+    let periods = schedule.nodes.iter().flat_map(|node| &node.periods);
+    let has_strays = schedule.nodes.iter().any(|node| node.has_leaving);
     retries
-        .chain(layouts)
-        .chain(leaving.then_some(pool.now + LEAVING_REVIEW))
-        .filter(|&at| pool.now < at && at < Timestamp::NEVER)
+        .chain(periods.flat_map(|period| [period.start(), period.closes]))
+        .chain(has_strays.then_some(input.now + REPLAN_FOR_STRAYS))
+        .filter(|&at| input.now < at && at < Timestamp::NEVER)
         .min()
 }

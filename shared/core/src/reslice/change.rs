@@ -4,34 +4,34 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{News, Origin, Outcome, Patch, Run, Situation, Step};
+use super::{LayoutEvent, ManagerRun, Origin, Outcome, Patch, Step, StepInput};
 use crate::layout::NodeLayout;
 use crate::plan::Fence;
-use crate::time::{Timestamp, spoken};
+use crate::time::{Timestamp, humanize};
 
-/// At a layout, and again at the way back.
+/// How often a change tries the new layout, and then how often it tries to roll back.
 const MAX_ATTEMPTS: u32 = 3;
 /// A pod that the scheduler chose the node for just before the cordon is bound within this.
 const BINDING_TIME: Duration = Duration::from_secs(2);
 const NOT_READY: &str = "the node, whose kubelet mig-manager may have stopped, was not Ready again";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Change {
+pub(super) struct LayoutChange {
     layout: NodeLayout,
     pub origin: Origin,
     phase: Phase,
     /// The last good layout, noted when the node is first relabelled.
     before: Option<Before>,
-    /// Why `layout` was given up. From then on, the attempts are at `before`.
+    /// Why `layout` was given up. Once this is set, attempts roll back to `before`.
     failure: Option<String>,
     attempts: u32,
     /// The number in the name of the last entry that was tried; 0 while the node is untouched.
     serial: u32,
-    /// Waiting for a node's users to leave has none.
+    /// When the current phase times out. Waiting for a node's boxes to end has no deadline.
     deadline: Option<Timestamp>,
     /// Since when the node has been seen under our cordon.
     cordoned_since: Option<Timestamp>,
-    /// Since when the node has looked mended.
+    /// Since when the node has appeared healthy again.
     sound_since: Option<Timestamp>,
     /// mig-manager has reported on a label of ours.
     was_answered: bool,
@@ -46,30 +46,30 @@ struct Before {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Phase {
-    /// Until the node is cordoned and idle, and its kubelet has the entry.
+    /// Waits until the node is cordoned and idle, and its kubelet has the ConfigMap entry.
     Draining {
         not_before: Timestamp,
     },
-    /// The node is to have this label, and mig-manager to answer.
+    /// Sets this config label on the node, and waits for mig-manager's result.
     Applying {
         config: String,
         since: Timestamp,
     },
     Stuck,
-    /// Until our cordon is seen to be gone.
-    Releasing(Ending),
+    /// Waits until our cordon is seen to be gone.
+    Releasing(ChangeResult),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Ending {
+pub(super) enum ChangeResult {
     Changed,
     /// The node was never touched, and nothing went wrong.
     Abandoned,
     Failed(String),
 }
 
-impl Change {
+impl LayoutChange {
     pub fn new(layout: NodeLayout, origin: Origin, now: Timestamp) -> Self {
         Self {
             layout,
@@ -99,10 +99,11 @@ impl Change {
                 now + usual
             }
             Phase::Draining { not_before: since } | Phase::Applying { since, .. } => since + usual,
-            Phase::Releasing(Ending::Changed) => now,
+            Phase::Releasing(ChangeResult::Changed) => now,
             Phase::Releasing(_) | Phase::Stuck => return Fence::Closed,
         };
-        // The later it is, the longer it is expected to take, so that waiters go elsewhere in time.
+        // The longer a change has overrun, the longer it is expected to take, so that waiters are
+        // moved to other nodes in time.
         Fence::Reslicing { layout: self.layout.clone(), ready_at: due.max(now + now.since(due)) }
     }
 
@@ -127,55 +128,55 @@ impl Change {
     pub fn advance(
         &mut self,
         wanted: Option<(NodeLayout, Origin)>,
-        situation: &Situation<'_>,
+        input: &StepInput<'_>,
         step: &mut Step,
-    ) -> Option<Ending> {
-        let Situation { sight, now, .. } = *situation;
-        let is_under_cordon = sight.is_marked && sight.is_cordoned;
+    ) -> Option<ChangeResult> {
+        let StepInput { observed, now, .. } = *input;
+        let is_under_cordon = observed.is_marked && observed.is_cordoned;
         self.cordoned_since = self.cordoned_since.or(Some(now)).filter(|_| is_under_cordon);
-        self.reconsider(wanted, situation);
+        self.reconsider(wanted, input);
 
         if let Phase::Applying { config, .. } = &self.phase {
-            self.follow(config.clone(), situation, step);
+            self.follow(config.clone(), input, step);
         }
         if let Phase::Draining { not_before } = self.phase {
-            self.drain(not_before, situation, step);
+            self.drain(not_before, input, step);
         }
         if self.is_stuck()
-            && self.stays_sound(sight.run == Run::Succeeded && sight.doubt.is_none(), situation)
+            && self.stays_sound(
+                observed.run == ManagerRun::Succeeded && observed.doubt.is_none(),
+                input,
+            )
         {
             self.restore(step);
         }
 
-        if let Phase::Releasing(ending) = &self.phase {
-            step.patch = sight.is_marked.then_some(Patch::Release);
-            step.look_again = sight.is_marked.then_some(now);
-            return (!sight.is_marked).then(|| ending.clone());
+        if let Phase::Releasing(result) = &self.phase {
+            step.patch = observed.is_marked.then_some(Patch::Release);
+            step.next_step_at = observed.is_marked.then_some(now);
+            return (!observed.is_marked).then(|| result.clone());
         }
-        if !is_under_cordon && !situation.is_awaiting_pod {
+        if !is_under_cordon && !input.is_awaiting_pod {
             step.patch = Some(Patch::Cordon);
         }
         let is_waiting_for_people = self.deadline.is_none() && self.sound_since.is_none();
-        let pace = if is_waiting_for_people {
-            situation.waits.slow_pace()
-        } else {
-            situation.waits.pace()
-        };
-        step.look_again = Some(now + pace);
+        let pace =
+            if is_waiting_for_people { input.timings.slow_pace() } else { input.timings.pace() };
+        step.next_step_at = Some(now + pace);
         None
     }
 
     /// Until the node is touched, the change follows what is wanted of it now.
-    fn reconsider(&mut self, wanted: Option<(NodeLayout, Origin)>, situation: &Situation<'_>) {
-        let sight = situation.sight;
+    fn reconsider(&mut self, wanted: Option<(NodeLayout, Origin)>, input: &StepInput<'_>) {
+        let observed = input.observed;
         let is_untouched = self.serial == 0 && matches!(self.phase, Phase::Draining { .. });
         let is_still_wanted = match wanted {
             Some((layout, origin)) if is_untouched => {
                 (self.layout, self.origin) = (layout, origin);
-                !sight.has(&self.layout)
+                !observed.has(&self.layout)
             }
             Some((layout, origin)) if self.is_stuck() && origin != self.origin => {
-                let fresh = Self::new(layout, origin, situation.now);
+                let fresh = Self::new(layout, origin, input.now);
                 *self = Self {
                     before: self.before.take(),
                     serial: self.serial,
@@ -186,52 +187,54 @@ impl Change {
             }
             None if is_untouched => {
                 self.origin == Origin::OnDemand
-                    && situation.declared.is_none()
-                    && sight.admits_on_demand(&self.layout)
-                    && is_idle(situation)
+                    && input.declared.is_none()
+                    && observed.admits_on_demand(&self.layout)
+                    && is_idle(input)
             }
             _ => true,
         };
         if !is_still_wanted {
-            self.phase = Phase::Releasing(Ending::Abandoned);
+            self.phase = Phase::Releasing(ChangeResult::Abandoned);
         }
     }
 
-    fn drain(&mut self, not_before: Timestamp, situation: &Situation<'_>, step: &mut Step) {
-        let Situation { sight, entries, waits, now, .. } = *situation;
-        if self.serial == 0 && !is_idle(situation) {
+    fn drain(&mut self, not_before: Timestamp, input: &StepInput<'_>, step: &mut Step) {
+        let StepInput { observed, entries, timings, now, .. } = *input;
+        if self.serial == 0 && !is_idle(input) {
             self.deadline = None;
         } else if self.deadline.is_none() {
-            self.deadline = Some(now + waits.deadline);
+            self.deadline = Some(now + timings.deadline);
             self.phase = Phase::Draining { not_before: not_before.max(now) };
         }
 
-        let (config, serial) = self.next_entry(situation);
+        let (config, serial) = self.next_entry(input);
         let written = entries.get(&config);
-        // A run of somebody else's would answer for our label. One of our own that hangs must not
-        // keep the node from its way back.
-        let is_manager_free = sight.run != Run::InFlight || self.serial > 0;
+        // The result of someone else's mig-manager run would be mistaken for ours, so we wait for
+        // it. A run of our own that hangs must not block the rollback.
+        let is_manager_free = observed.run != ManagerRun::InFlight || self.serial > 0;
         if self.is_overdue(now) {
             let obstacle = match written {
                 None => "the layout could not be written to mig-manager's ConfigMap",
-                Some(_) if !sight.is_ready => NOT_READY,
+                Some(_) if !observed.is_ready => NOT_READY,
                 Some(_) if !is_manager_free => "mig-manager did not finish an earlier run",
                 Some(_) => "the node did not stay Ready, cordoned and idle",
             };
-            self.give_up(obstacle.into(), situation, step);
+            self.give_up(obstacle.into(), input, step);
         } else if written.is_none() {
-            // Those of the retries too, or each would reach the kubelet as late as the first did.
+            // The entries for the retries are published now too, or each retry would wait for the
+            // kubelet again.
             let names =
                 (serial..serial + MAX_ATTEMPTS).map(|serial| self.goal().config_name(serial));
             let new = names.filter(|name| !entries.contains_key(name));
             step.publish = new.map(|name| (name, self.goal().clone())).collect();
-        } else if written.is_some_and(|at| now >= not_before.max(*at + waits.config_lag))
+        } else if written.is_some_and(|at| now >= not_before.max(*at + timings.config_lag))
             && is_manager_free
-            && self.may_relabel(situation)
+            && self.may_relabel(input)
         {
             if self.serial == 0 {
-                let layout = sight.layout().filter(|layout| sight.has(layout));
-                self.before = layout.map(|layout| Before { config: sight.config.clone(), layout });
+                let layout = observed.layout().filter(|layout| observed.has(layout));
+                self.before =
+                    layout.map(|layout| Before { config: observed.config.clone(), layout });
             }
             (self.attempts, self.serial) = (self.attempts + 1, serial);
             self.phase = Phase::Applying { config: config.clone(), since: now };
@@ -239,9 +242,9 @@ impl Change {
         }
     }
 
-    /// The way back is first by the old label, whose entry every kubelet has.
-    fn next_entry(&self, Situation { sight, entries, .. }: &Situation<'_>) -> (String, u32) {
-        let is_new = |name: &String| sight.config.as_ref() != Some(name);
+    /// A rollback first tries the node's old label, whose entry every kubelet has already.
+    fn next_entry(&self, StepInput { observed, entries, .. }: &StepInput<'_>) -> (String, u32) {
+        let is_new = |name: &String| observed.config.as_ref() != Some(name);
         let way_back =
             self.before.as_ref().filter(|_| self.failure.is_some() && self.attempts == 0);
         match way_back.and_then(|before| before.config.clone()) {
@@ -253,69 +256,68 @@ impl Change {
         }
     }
 
-    fn follow(&mut self, config: String, situation: &Situation<'_>, step: &mut Step) {
-        let Situation { sight, waits, now, .. } = *situation;
-        let is_labelled = sight.config.as_ref() == Some(&config);
-        self.was_answered |= is_labelled && sight.run != Run::Unreported;
-        // Where no mig-manager ever stirred, nothing was changed, and the old label is enough.
+    fn follow(&mut self, config: String, input: &StepInput<'_>, step: &mut Step) {
+        let StepInput { observed, timings, now, .. } = *input;
+        let is_labelled = observed.config.as_ref() == Some(&config);
+        self.was_answered |= is_labelled && observed.run != ManagerRun::Unreported;
+        // If mig-manager never ran, the cards are unchanged, and restoring the old label is enough.
         let is_moot = self.failure.is_some() && !self.was_answered;
         let is_done = is_labelled
-            && (sight.run == Run::Succeeded || is_moot)
-            && sight.advertises(self.goal());
+            && (observed.run == ManagerRun::Succeeded || is_moot)
+            && observed.advertises(self.goal());
 
         if is_done && self.failure.is_none() {
-            step.news = Some(self.news(Outcome::Changed));
-            self.phase = Phase::Releasing(Ending::Changed);
-        } else if self.stays_sound(is_done, situation) {
+            step.event = Some(self.event(Outcome::Changed));
+            self.phase = Phase::Releasing(ChangeResult::Changed);
+        } else if self.stays_sound(is_done, input) {
             self.restore(step);
-        } else if is_labelled && sight.run == Run::Failed {
+        } else if is_labelled && observed.run == ManagerRun::Failed {
             if self.attempts < MAX_ATTEMPTS && !self.is_overdue(now) {
-                // The usual cause is a kubelet that is later still with the ConfigMap.
-                self.phase = Phase::Draining { not_before: now + waits.config_lag * self.attempts };
+                // The usual cause is that the kubelet has not mounted the new ConfigMap yet.
+                self.phase =
+                    Phase::Draining { not_before: now + timings.config_lag * self.attempts };
             } else {
                 let reason =
                     format!("mig-manager failed in {} attempts; see its log", self.attempts);
-                self.give_up(reason, situation, step);
+                self.give_up(reason, input, step);
             }
         } else if self.is_overdue(now) && !is_done {
-            let shortfall = match sight.run {
+            let shortfall = match observed.run {
                 _ if !is_labelled => "the node did not keep its label",
-                _ if !sight.is_ready => NOT_READY,
-                Run::InFlight if sight.is_paused => {
+                _ if !observed.is_ready => NOT_READY,
+                ManagerRun::InFlight if observed.is_paused => {
                     "mig-manager paused the device plugin, and did not finish"
                 }
-                Run::Succeeded => "the node did not advertise the layout's devices",
-                Run::InFlight => "mig-manager did not finish",
-                Run::Unreported | Run::Failed => "mig-manager did not answer",
+                ManagerRun::Succeeded => "the node did not advertise the layout's devices",
+                ManagerRun::InFlight => "mig-manager did not finish",
+                ManagerRun::Unreported | ManagerRun::Failed => "mig-manager did not answer",
             };
-            self.give_up(format!("{shortfall} within {}", spoken(waits.deadline)), situation, step);
-        } else if !is_labelled && self.may_relabel(situation) {
+            self.give_up(format!("{shortfall} within {}", humanize(timings.deadline)), input, step);
+        } else if !is_labelled && self.may_relabel(input) {
             step.patch = Some(Patch::Relabel { config, layout: self.goal().clone() });
         }
     }
 
-    fn may_relabel(&self, situation: &Situation<'_>) -> bool {
-        is_idle(situation)
-            && self
-                .cordoned_since
-                .is_some_and(|since| situation.looked_from >= since + BINDING_TIME)
+    fn may_relabel(&self, input: &StepInput<'_>) -> bool {
+        is_idle(input)
+            && self.cordoned_since.is_some_and(|since| input.observed_from >= since + BINDING_TIME)
     }
 
-    /// After a failure, a `success` can be that of a run that was given up, with another run about
-    /// to start. So it has to last.
+    /// After a failure, a `success` may come from an abandoned run, just before another run starts.
+    /// So it is believed only once it has lasted.
     fn stays_sound(
         &mut self,
         is_sound: bool,
-        &Situation { waits, now, .. }: &Situation<'_>,
+        &StepInput { timings, now, .. }: &StepInput<'_>,
     ) -> bool {
         self.sound_since = self.sound_since.or(Some(now)).filter(|_| is_sound);
-        self.sound_since.is_some_and(|since| now >= since + waits.config_lag.max(BINDING_TIME))
+        self.sound_since.is_some_and(|since| now >= since + timings.config_lag.max(BINDING_TIME))
     }
 
     fn give_up(
         &mut self,
         reason: String,
-        &Situation { waits, now, .. }: &Situation<'_>,
+        &StepInput { timings, now, .. }: &StepInput<'_>,
         step: &mut Step,
     ) {
         let was_going_back = self.failure.is_some();
@@ -326,19 +328,21 @@ impl Change {
         self.failure = Some(failure.clone());
         (self.attempts, self.deadline, self.sound_since) = (0, None, None);
         self.phase = match &self.before {
-            _ if self.serial == 0 => Phase::Releasing(Ending::Failed(failure)),
+            _ if self.serial == 0 => Phase::Releasing(ChangeResult::Failed(failure)),
             Some(_) if !was_going_back => {
-                self.deadline = Some(now + waits.deadline);
+                self.deadline = Some(now + timings.deadline);
                 Phase::Draining { not_before: now }
             }
             _ => Phase::Stuck,
         };
-        step.news = Some(self.news(if self.is_stuck() { Outcome::Stuck } else { Outcome::Failed }));
+        step.event =
+            Some(self.event(if self.is_stuck() { Outcome::Stuck } else { Outcome::Failed }));
     }
 
     fn restore(&mut self, step: &mut Step) {
-        step.news = Some(self.news(Outcome::Restored));
-        self.phase = Phase::Releasing(Ending::Failed(self.failure.clone().unwrap_or_default()));
+        step.event = Some(self.event(Outcome::Restored));
+        self.phase =
+            Phase::Releasing(ChangeResult::Failed(self.failure.clone().unwrap_or_default()));
     }
 
     fn goal(&self) -> &NodeLayout {
@@ -350,8 +354,8 @@ impl Change {
         self.deadline.is_some_and(|deadline| now >= deadline)
     }
 
-    fn news(&self, outcome: Outcome) -> News {
-        News {
+    fn event(&self, outcome: Outcome) -> LayoutEvent {
+        LayoutEvent {
             outcome,
             origin: self.origin,
             layout: self.layout.clone(),
@@ -360,6 +364,6 @@ impl Change {
     }
 }
 
-fn is_idle(Situation { sight, is_claimed, .. }: &Situation<'_>) -> bool {
-    sight.is_ready && !sight.is_held && !is_claimed
+fn is_idle(StepInput { observed, is_claimed, .. }: &StepInput<'_>) -> bool {
+    observed.is_ready && !observed.is_held && !is_claimed
 }

@@ -1,23 +1,23 @@
 //! Changes one node's MIG layout through NVIDIA's mig-manager, which destroys slices whether or not
 //! they are in use.
 //!
-//! A change fences the node in the ledger, cordons it, waits until a later look finds it idle, and
-//! only then relabels it. The fence is lifted last, after the cordon. Every step follows from the
-//! stored state and one look at the node, so any of them can be repeated.
+//! A change fences the node in the ledger, cordons it, waits until a later observation shows it
+//! idle, and only then relabels it. The fence is lifted last, after the cordon. Every step follows
+//! from the stored state and one observation of the node, so any step can be repeated.
 
 mod change;
-mod sight;
+mod observed;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use observed::{ManagerRun, SlicingState};
 use serde::{Deserialize, Serialize};
-pub use sight::{Run, Sight};
 
-use self::change::{Change, Ending};
+use self::change::{ChangeResult, LayoutChange};
 use crate::layout::NodeLayout;
 use crate::layout::declared::Declaration;
-use crate::plan::{Allowances, Standing};
+use crate::plan::{Allowances, NodeConstraints};
 use crate::time::{SECOND, Timestamp};
 
 /// A node that keeps failing is left alone for up to two to this power times the deadline.
@@ -27,14 +27,15 @@ const MAX_DOUBLINGS: u32 = 6;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Slicing {
-    change: Option<Change>,
+    change: Option<LayoutChange>,
     resliced_at: Option<Timestamp>,
     is_declared: bool,
     /// Since when its devices have not been those of its declared layout.
     drifting_since: Option<Timestamp>,
     /// The planner may not choose its layout before this.
     resting_until: Option<Timestamp>,
-    setback: Option<Setback>,
+    #[serde(rename = "setback")]
+    last_failure: Option<LastFailure>,
     /// When its device plugin was last paused in order to restart it, until its devices are back.
     #[serde(skip_serializing_if = "Option::is_none")]
     restarted_at: Option<Timestamp>,
@@ -42,7 +43,7 @@ pub struct Slicing {
 
 /// The last change failed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Setback {
+struct LastFailure {
     origin: Origin,
     reason: String,
     in_a_row: u32,
@@ -57,10 +58,10 @@ pub enum Origin {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Waits {
+pub struct Timings {
     /// How long a change usually takes.
     pub reslice: Duration,
-    /// For all attempts at a layout, and again for the way back.
+    /// The time allowed for all attempts at a layout. A rollback gets as long again.
     pub deadline: Duration,
     /// How long a kubelet may take to mount a changed ConfigMap.
     pub config_lag: Duration,
@@ -68,8 +69,8 @@ pub struct Waits {
 
 /// All that one step is decided from.
 #[derive(Clone, Copy, Debug)]
-pub struct Situation<'a> {
-    pub sight: &'a Sight,
+pub struct StepInput<'a> {
+    pub observed: &'a SlicingState,
     pub declared: Option<&'a Declaration>,
     /// The ledger has a claim on the node.
     pub is_claimed: bool,
@@ -77,9 +78,9 @@ pub struct Situation<'a> {
     pub is_awaiting_pod: bool,
     /// The entries of mig-manager's ConfigMap, and when each was written.
     pub entries: &'a BTreeMap<String, Timestamp>,
-    pub waits: Waits,
-    /// The look at the cluster began no earlier than this, and had ended by `now`.
-    pub looked_from: Timestamp,
+    pub timings: Timings,
+    /// The observation of the cluster began no earlier than this, and had ended by `now`.
+    pub observed_from: Timestamp,
     pub now: Timestamp,
 }
 
@@ -90,8 +91,8 @@ pub struct Step {
     pub patch: Option<Patch>,
     /// Entries to add to the ConfigMap.
     pub publish: Vec<(String, NodeLayout)>,
-    pub news: Option<News>,
-    pub look_again: Option<Timestamp>,
+    pub event: Option<LayoutEvent>,
+    pub next_step_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -111,7 +112,7 @@ pub enum Patch {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct News {
+pub struct LayoutEvent {
     pub outcome: Outcome,
     pub origin: Origin,
     /// The layout that was wanted.
@@ -123,7 +124,7 @@ pub struct News {
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Changed,
-    /// The layout is given up. If the node was touched, it is on its way back.
+    /// The layout is given up. If the node was relabelled, it is being rolled back.
     Failed,
     /// The node is back in service.
     Restored,
@@ -134,11 +135,17 @@ pub enum Outcome {
 impl Slicing {
     /// Fences the node for a layout that the planner chose.
     pub fn begin_on_demand(&mut self, layout: NodeLayout, now: Timestamp) {
-        self.change.get_or_insert_with(|| Change::new(layout, Origin::OnDemand, now));
+        self.change.get_or_insert_with(|| LayoutChange::new(layout, Origin::OnDemand, now));
     }
 
-    pub fn standing(&self, allowances: Allowances, now: Timestamp) -> Standing {
-        Standing {
+    /// The state of a node whose change has just succeeded.
+    pub(crate) fn resliced(now: Timestamp) -> Self {
+        Self { resliced_at: Some(now), ..Self::default() }
+    }
+
+    /// What the planner must respect of the node.
+    pub fn constraints(&self, allowances: Allowances, now: Timestamp) -> NodeConstraints {
+        NodeConstraints {
             fence: self.change.as_ref().map(|change| change.fence(allowances.reslice, now)),
             resliced_at: self.resliced_at,
             layout_fixed_until: self.is_declared.then_some(Timestamp::NEVER).or(self.resting_until),
@@ -150,31 +157,32 @@ impl Slicing {
     }
 
     pub fn is_stuck(&self) -> bool {
-        self.change.as_ref().is_some_and(Change::is_stuck)
+        self.change.as_ref().is_some_and(LayoutChange::is_stuck)
     }
 
     /// For an operator: the change under way, or why the last one failed.
     pub fn status(&self) -> Option<String> {
-        let failure = |setback: &Setback| format!("its last change failed: {}", setback.reason);
-        self.change.as_ref().map(Change::status).or(self.setback.as_ref().map(failure))
+        let failure =
+            |last_failure: &LastFailure| format!("its last change failed: {}", last_failure.reason);
+        self.change.as_ref().map(LayoutChange::status).or(self.last_failure.as_ref().map(failure))
     }
 
-    pub fn advance(&mut self, situation: &Situation<'_>) -> Step {
-        self.is_declared = situation.declared.is_some();
-        let wanted = self.wanted(situation);
+    pub fn advance(&mut self, input: &StepInput<'_>) -> Step {
+        self.is_declared = input.declared.is_some();
+        let wanted = self.wanted(input);
         let mut step = Step::default();
         if self.change.is_none() {
-            self.watch(wanted.clone(), situation, &mut step);
+            self.watch(wanted.clone(), input, &mut step);
         }
-        match self.change.as_mut().map(|change| change.advance(wanted, situation, &mut step)) {
-            Some(Some(ending)) => self.end(ending, situation),
+        match self.change.as_mut().map(|change| change.advance(wanted, input, &mut step)) {
+            Some(Some(result)) => self.end(result, input),
             Some(None) => {}
             // An invocation that stalled can cordon a node whose change has ended.
-            None if situation.sight.is_marked => step.patch = Some(Patch::Release),
+            None if input.observed.is_marked => step.patch = Some(Patch::Release),
             None => {}
         }
         if step.patch.is_none() {
-            self.resume(situation, &mut step);
+            self.resume(input, &mut step);
         }
         step
     }
@@ -183,25 +191,29 @@ impl Slicing {
     /// leave them so for good.
     fn resume(
         &self,
-        &Situation { sight, waits, declared, now, .. }: &Situation<'_>,
+        &StepInput { observed, timings, declared, now, .. }: &StepInput<'_>,
         step: &mut Step,
     ) {
-        let is_ours = self.is_changing() || declared.is_some() || sight.is_on_demand;
-        if is_ours && sight.is_paused && matches!(sight.run, Run::Succeeded | Run::Failed) {
+        let is_ours = self.is_changing() || declared.is_some() || observed.is_on_demand;
+        if is_ours
+            && observed.is_paused
+            && matches!(observed.run, ManagerRun::Succeeded | ManagerRun::Failed)
+        {
             // After a pause of our own, the plugin's pod needs a moment to go.
-            let due = self.restarted_at.map_or(now, |paused| paused + waits.slow_pace());
+            let due = self.restarted_at.map_or(now, |paused| paused + timings.slow_pace());
             step.patch = (now >= due).then_some(Patch::Resume);
-            step.look_again = step.look_again.into_iter().chain([due.max(now)]).min();
+            step.next_step_at = step.next_step_at.into_iter().chain([due.max(now)]).min();
         }
     }
 
     /// The declared layout, unless the node cannot have it or has failed to take it.
-    fn wanted(&mut self, situation: &Situation<'_>) -> Option<(NodeLayout, Origin)> {
-        let declaration = situation.declared?;
+    fn wanted(&mut self, input: &StepInput<'_>) -> Option<(NodeLayout, Origin)> {
+        let declaration = input.declared?;
         let origin = Origin::Declared(declaration.applied);
-        let layout = situation.sight.layout_under(declaration).ok()?;
-        self.setback.take_if(|_| situation.sight.has(&layout));
-        let has_failed = self.setback.as_ref().is_some_and(|setback| setback.origin == origin);
+        let layout = input.observed.layout_under(declaration).ok()?;
+        self.last_failure.take_if(|_| input.observed.has(&layout));
+        let has_failed =
+            self.last_failure.as_ref().is_some_and(|last_failure| last_failure.origin == origin);
         (!has_failed).then_some((layout, origin))
     }
 
@@ -213,57 +225,64 @@ impl Slicing {
     fn watch(
         &mut self,
         wanted: Option<(NodeLayout, Origin)>,
-        situation: &Situation<'_>,
+        input: &StepInput<'_>,
         step: &mut Step,
     ) {
-        let Situation { sight, waits, now, .. } = *situation;
+        let StepInput { observed, timings, now, .. } = *input;
         let drifting_since = self.drifting_since.take().unwrap_or(now);
-        let Some((layout, origin)) = wanted.filter(|(layout, _)| !sight.has(layout)) else {
+        let Some((layout, origin)) = wanted.filter(|(layout, _)| !observed.has(layout)) else {
             self.restarted_at = None;
             return;
         };
-        if !sight.is_ready {
+        if !observed.is_ready {
             return;
         }
-        let is_plain = sight.run == Run::Failed || sight.layout().is_some_and(|its| its != layout);
-        let has_lasted = sight.run != Run::InFlight && now >= drifting_since + waits.reslice;
-        if !is_plain && has_lasted && sight.run == Run::Succeeded && self.restarted_at.is_none() {
+        let is_plain = observed.run == ManagerRun::Failed
+            || observed.layout().is_some_and(|its| its != layout);
+        let has_lasted =
+            observed.run != ManagerRun::InFlight && now >= drifting_since + timings.reslice;
+        if !is_plain
+            && has_lasted
+            && observed.run == ManagerRun::Succeeded
+            && self.restarted_at.is_none()
+        {
             (self.restarted_at, step.patch) = (Some(now), Some(Patch::Pause));
-            step.look_again = Some(now + waits.slow_pace());
+            step.next_step_at = Some(now + timings.slow_pace());
         } else if is_plain || has_lasted {
             self.restarted_at = None;
-            self.change = Some(Change::new(layout, origin, now));
-        } else if sight.run != Run::InFlight {
+            self.change = Some(LayoutChange::new(layout, origin, now));
+        } else if observed.run != ManagerRun::InFlight {
             self.drifting_since = Some(drifting_since);
-            step.look_again = Some(drifting_since + waits.reslice);
+            step.next_step_at = Some(drifting_since + timings.reslice);
         }
     }
 
-    fn end(&mut self, ending: Ending, &Situation { waits, now, .. }: &Situation<'_>) {
+    fn end(&mut self, result: ChangeResult, &StepInput { timings, now, .. }: &StepInput<'_>) {
         let Some(change) = self.change.take() else { return };
-        match ending {
-            Ending::Changed => {
-                (self.resliced_at, self.resting_until, self.setback) = (Some(now), None, None)
+        match result {
+            ChangeResult::Changed => {
+                (self.resliced_at, self.resting_until, self.last_failure) = (Some(now), None, None)
             }
-            Ending::Abandoned => self.resting_until = Some(now + waits.reslice),
-            Ending::Failed(reason) => {
-                let earlier = self.setback.as_ref().map_or(0, |setback| setback.in_a_row);
+            ChangeResult::Abandoned => self.resting_until = Some(now + timings.reslice),
+            ChangeResult::Failed(reason) => {
+                let earlier =
+                    self.last_failure.as_ref().map_or(0, |last_failure| last_failure.in_a_row);
                 self.resting_until =
-                    Some(now + waits.deadline.saturating_mul(1 << earlier.min(MAX_DOUBLINGS)));
-                self.setback =
-                    Some(Setback { origin: change.origin, reason, in_a_row: earlier + 1 });
+                    Some(now + timings.deadline.saturating_mul(1 << earlier.min(MAX_DOUBLINGS)));
+                self.last_failure =
+                    Some(LastFailure { origin: change.origin, reason, in_a_row: earlier + 1 });
             }
         }
     }
 }
 
-impl Waits {
-    /// Between looks at mig-manager's work.
+impl Timings {
+    /// The time between observations while mig-manager works.
     fn pace(&self) -> Duration {
         (self.reslice / 30).max(SECOND)
     }
 
-    /// Between looks at a node that waits for its users or its operator.
+    /// The time between observations while a node waits for its users or its operator.
     fn slow_pace(&self) -> Duration {
         (self.reslice / 4).max(SECOND)
     }

@@ -1,11 +1,12 @@
 //! Replays a workload through the planner, to compare ways of slicing one pool.
 //!
-//! All four strategies book on the planner's own board, so they share its queue rules. Only the
+//! All four strategies book on the planner's own schedule, so they share its queue rules. Only the
 //! nodes differ. Start-up and grace take no time here, and nobody cancels or extends.
 
 mod nodes;
 mod replay;
 mod search;
+mod testbed;
 mod workload;
 
 use std::time::Duration;
@@ -14,9 +15,10 @@ pub use nodes::{idle_node, partitionable_cards};
 use serde::Serialize;
 pub use workload::{Job, Workload, WorkloadError};
 
-use self::replay::Testbed;
+use self::testbed::Testbed;
 use crate::fleet::Strategy;
 use crate::layout::NodeLayout;
+use crate::policy::order::QueueOrder;
 use crate::time::{MINUTE, Timestamp};
 
 pub const MAX_NODES: u32 = 1000;
@@ -25,6 +27,7 @@ pub const MAX_NODES: u32 = 1000;
 pub struct Setup {
     pub nodes: u32,
     pub reslice: Duration,
+    pub order: QueueOrder,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -60,8 +63,8 @@ pub struct Outcome {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reslices: Option<usize>,
     /// Requests that were given a larger device.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub loans: Option<usize>,
+    #[serde(rename = "loans", skip_serializing_if = "Option::is_none")]
+    pub substitutions: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layouts_tried: Option<usize>,
     /// One for each node.
@@ -101,13 +104,13 @@ pub fn best_static(workload: &Workload, setup: Setup, progress: &mut dyn FnMut(f
     Outcome { layouts_tried: Some(tried), layout: Some(layout), ..outcome }
 }
 
-/// Nodes start whole, and the planner re-slices them and lends larger devices.
+/// Nodes start whole, and the planner re-slices them and substitutes larger devices.
 pub fn on_demand(workload: &Workload, setup: Setup) -> Outcome {
     let testbed = Testbed::new(workload, setup);
     let replay = testbed.replay(testbed.whole_nodes(Some(Strategy::Mixed)));
     Outcome {
         reslices: Some(replay.reslices),
-        loans: Some(replay.loans),
+        substitutions: Some(replay.substitutions),
         ..testbed.outcome(replay.starts)
     }
 }

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::ops::ControlFlow;
 
-use super::replay::Testbed;
+use super::testbed::Testbed;
 use crate::catalog::DeviceKind;
 use crate::layout::{CardLayout, NodeLayout};
 use crate::plan::fullest_cards;

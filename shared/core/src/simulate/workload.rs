@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use crate::catalog::{Catalog, DeviceKind, Machine, nearest};
+use crate::catalog::{Catalog, DeviceKind, Machine};
+use crate::spelling::nearest;
 use crate::time::Timestamp;
 
 const MAX_REQUESTS: usize = 1_000_000;

@@ -1,5 +1,5 @@
 use gpuslice_core::lifecycle::edits::{Change, Edit, NeedsFleet};
-use gpuslice_core::lifecycle::sightings::PodSight;
+use gpuslice_core::lifecycle::observations::PodState;
 use gpuslice_core::reservation::Outcome;
 use gpuslice_core::time::{HOUR, MINUTE, SECOND};
 
@@ -11,12 +11,9 @@ fn a_waiter_is_told_its_place_its_start_and_another_gpu_that_is_free() {
     pool.run(8, 2);
     let (first, second) = (pool.ask(8, 1), pool.ask(1, 1));
 
-    assert_eq!((pool.outlook(&first).position, pool.outlook(&first).wait_minutes), (1, Some(120)));
-    assert_eq!(
-        (pool.outlook(&second).position, pool.outlook(&second).wait_minutes),
-        (2, Some(180))
-    );
-    assert!(pool.outlook(&first).reason.ends_with("t4 is free now."));
+    assert_eq!((pool.status(&first).position, pool.status(&first).wait_minutes), (1, Some(120)));
+    assert_eq!((pool.status(&second).position, pool.status(&second).wait_minutes), (2, Some(180)));
+    assert!(pool.status_line(&first).ends_with("t4 is free now."));
 }
 
 #[test]
@@ -25,9 +22,9 @@ fn a_waiter_is_pointed_only_to_a_type_that_could_serve_it() {
     pool.run(8, 2);
     let (one, several, awkward) = (pool.ask(1, 1), pool.ask(2, 1), pool.ask(6, 1));
 
-    assert!(pool.outlook(&one).reason.ends_with("h100-mig-1g is free now."));
-    assert!(pool.outlook(&several).reason.ends_with("t4 is free now."));
-    assert_eq!(pool.outlook(&awkward).reason, "Waiting: the devices are in use.");
+    assert!(pool.status_line(&one).ends_with("h100-mig-1g is free now."));
+    assert!(pool.status_line(&several).ends_with("t4 is free now."));
+    assert_eq!(pool.status_line(&awkward), "Waiting: the devices are in use.");
 }
 
 #[test]
@@ -59,10 +56,10 @@ fn cancelled_devices_go_to_the_waiter_only_once_the_pod_is_gone() {
     let (holder, waiter) = (pool.run(8, 2), pool.ask(8, 1));
 
     pool.edit(&holder, "m1", Change::Cancel);
-    pool.see(&[&holder], PodSight::Displaced("terminating".into()));
+    pool.see(&[&holder], PodState::Displaced("terminating".into()));
     assert!(!pool.is_preparing(&waiter));
 
-    pool.see(&[&holder], PodSight::Gone);
+    pool.see(&[&holder], PodState::Gone);
     assert!(pool.is_preparing(&waiter));
     assert_eq!(pool.ending(&holder).outcome, Outcome::Cancelled);
 }
@@ -103,7 +100,7 @@ fn a_backfilled_reservation_extends_only_up_to_the_slot_that_it_passed() {
     pool.edit(&backfilled, "m2", extend(60));
     assert_eq!(pool.running(&backfilled).expires, pool.now + HOUR * 3);
     assert_eq!(pool.get(&backfilled).notices, []);
-    assert_eq!(pool.outlook(&passed).wait_minutes, Some(180));
+    assert_eq!(pool.status(&passed).wait_minutes, Some(180));
 }
 
 #[test]
@@ -125,7 +122,7 @@ fn an_earlier_reservation_extends_freely_and_the_eta_follows() {
 
     pool.edit(&holder, "m1", extend(120));
 
-    assert_eq!(pool.outlook(&waiter).wait_minutes, Some(180));
+    assert_eq!(pool.status(&waiter).wait_minutes, Some(180));
 }
 
 #[test]
@@ -165,7 +162,7 @@ fn a_long_wait_is_counted_down_in_steps_and_a_short_one_by_the_minute() {
     let mut told = Vec::new();
     for left in (1..600).rev() {
         pool.wait(MINUTE);
-        told.push(pool.outlook(&waiter).wait_minutes.unwrap());
+        told.push(pool.status(&waiter).wait_minutes.unwrap());
         assert!((left..=left + left / 50).contains(told.last().unwrap()), "{left} minutes left");
     }
 
@@ -181,17 +178,17 @@ fn a_long_queue_moves_up_a_part_at_a_time_while_a_box_starts() {
     pool.edit(&holder, "cancel", Change::Cancel);
     pool.plan();
     let moved_up = |pool: &Pool| {
-        let positions = waiters[1..].iter().map(|waiter| pool.outlook(waiter).position);
+        let positions = waiters[1..].iter().map(|waiter| pool.status(waiter).position);
         positions.zip(1..).filter(|(told, place)| told == place).count()
     };
 
-    pool.see(&[&holder], PodSight::Gone);
+    pool.see(&[&holder], PodState::Gone);
 
     assert!(pool.is_preparing(&waiters[0]));
     for expected in [100, 200] {
         assert_eq!(moved_up(&pool), expected);
-        assert!(pool.ledger.agenda.review_at.is_some_and(|at| at <= pool.now));
+        assert!(pool.ledger.pool_state.replan_at.is_some_and(|at| at <= pool.now));
         pool.plan();
     }
-    assert_eq!((moved_up(&pool), pool.ledger.agenda.review_at), (250, None));
+    assert_eq!((moved_up(&pool), pool.ledger.pool_state.replan_at), (250, None));
 }

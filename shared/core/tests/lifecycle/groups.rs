@@ -1,10 +1,10 @@
 use gpuslice_core::catalog::Catalog;
 use gpuslice_core::lifecycle::edits::Change;
-use gpuslice_core::lifecycle::sightings::PodSight;
+use gpuslice_core::lifecycle::observations::PodState;
 use gpuslice_core::reservation::{Ending, Outcome, Reservation, State};
 use gpuslice_core::time::{HOUR, MINUTE};
 
-use crate::pool::{Pool, RULES, extend};
+use crate::pool::{Pool, TIMEOUTS, extend};
 
 #[test]
 fn a_group_starts_when_its_last_part_comes_and_its_clock_when_its_last_box_answers() {
@@ -41,12 +41,12 @@ fn a_part_that_comes_after_its_group_was_cancelled_is_cancelled() {
     let (zero, one) = (pool.part(0), pool.part(1));
     let zero = pool.admit(zero);
     pool.edit(&zero, "m1", Change::Cancel);
-    assert!(!pool.ledger.is_finished(pool.get(&zero), &RULES, pool.now));
+    assert!(!pool.ledger.is_finished(pool.get(&zero), &TIMEOUTS, pool.now));
 
     let one = pool.admit(one);
 
     assert_eq!(pool.ending(&one).outcome, Outcome::Cancelled);
-    assert!(pool.ledger.is_finished(pool.get(&zero), &RULES, pool.now));
+    assert!(pool.ledger.is_finished(pool.get(&zero), &TIMEOUTS, pool.now));
 }
 
 #[test]
@@ -93,10 +93,10 @@ fn one_refused_pod_sends_the_whole_group_back_once_both_pods_are_gone() {
     let mut pool = Pool::of(2);
     let [zero, one] = [pool.part(0), pool.part(1)].map(|part| pool.admit(part));
 
-    pool.see(&[&zero], PodSight::Displaced("OutOfcpu".into()));
-    pool.see(&[&zero], PodSight::Gone);
+    pool.see(&[&zero], PodState::Displaced("OutOfcpu".into()));
+    pool.see(&[&zero], PodState::Gone);
     assert!(pool.get(&zero).state.placement().is_some());
 
-    pool.see(&[&zero, &one], PodSight::Gone);
-    assert_eq!(pool.outlook(&zero), pool.outlook(&one));
+    pool.see(&[&zero, &one], PodState::Gone);
+    assert_eq!(pool.status(&zero), pool.status(&one));
 }

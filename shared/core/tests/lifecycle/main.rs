@@ -1,3 +1,4 @@
+mod admission;
 mod edits;
 mod groups;
 mod pods;

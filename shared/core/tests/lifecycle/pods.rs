@@ -1,8 +1,8 @@
-use gpuslice_core::lifecycle::sightings::{Culprit, MachineSight, PodSight, Sighting};
+use gpuslice_core::lifecycle::observations::{Culprit, NodeState, Observation, PodState};
 use gpuslice_core::reservation::Outcome;
 use gpuslice_core::time::{HOUR, MINUTE, SECOND};
 
-use crate::pool::{Pool, RULES};
+use crate::pool::{Pool, TIMEOUTS};
 
 #[test]
 fn a_request_that_the_scheduler_refuses_keeps_its_place() {
@@ -11,14 +11,14 @@ fn a_request_that_the_scheduler_refuses_keeps_its_place() {
     pool.provision(&refused);
 
     for _ in 0..2 {
-        pool.see(&[&refused], PodSight::Unschedulable("no room".into()));
+        pool.see(&[&refused], PodState::Unschedulable("no room".into()));
         pool.now = pool.now + MINUTE;
     }
-    pool.see(&[&refused], PodSight::Gone);
+    pool.see(&[&refused], PodState::Gone);
     pool.wait(MINUTE);
 
     assert!(pool.is_preparing(&refused));
-    assert_eq!((pool.get(&refused).attempt, pool.outlook(&later).position), (2, 1));
+    assert_eq!((pool.get(&refused).attempt, pool.status(&later).position), (2, 1));
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn an_image_that_cannot_be_pulled_fails_only_after_some_patience() {
     let mut pool = Pool::of(1);
     let id = pool.ask(1, 1);
     let failing =
-        PodSight::Failing { why: "no such image".into(), logs: None, culprit: Culprit::Request };
+        PodState::Failing { why: "no such image".into(), logs: None, culprit: Culprit::Request };
 
     pool.see(&[&id], failing.clone());
     assert!(pool.is_preparing(&id));
@@ -41,9 +41,9 @@ fn an_image_that_cannot_be_pulled_fails_only_after_some_patience() {
 fn a_silent_node_is_a_warning_first_and_a_loss_later() {
     let mut pool = Pool::of(1);
     let id = pool.run(1, 1);
-    let silent = Sighting {
-        pod: PodSight::Starting(String::new()),
-        machine: MachineSight::SilentSince(pool.now),
+    let silent = Observation {
+        pod: PodState::Starting(String::new()),
+        machine: NodeState::SilentSince(pool.now),
         oom_at: None,
     };
 
@@ -63,9 +63,9 @@ fn each_oom_kill_is_counted_once_and_ends_nothing() {
     for at in [start, start, start + SECOND] {
         pool.see_all(
             &[&id],
-            Sighting {
-                pod: PodSight::Ready { ip: None },
-                machine: MachineSight::Fine,
+            Observation {
+                pod: PodState::Ready { ip: None },
+                machine: NodeState::Fine,
                 oom_at: Some(at),
             },
         );
@@ -94,11 +94,11 @@ fn every_wait_has_a_deadline() {
 fn the_next_look_is_soon_for_a_starting_pod_and_at_the_first_warning_for_a_running_one() {
     let mut pool = Pool::of(1);
     let id = pool.ask(1, 1);
-    assert_eq!(pool.ledger.next_look(&RULES, pool.now), Some(pool.now + SECOND));
+    assert_eq!(pool.ledger.next_pass_at(&TIMEOUTS, pool.now), Some(pool.now + SECOND));
 
     pool.come_up(&[&id]);
     let reservation = pool.ledger.reservations.get_mut(&id).unwrap();
-    reservation.applied = reservation.wanted.clone();
+    reservation.dev_box.applied = reservation.dev_box.wanted.clone();
 
-    assert_eq!(pool.ledger.next_look(&RULES, pool.now), Some(pool.now + MINUTE * 30));
+    assert_eq!(pool.ledger.next_pass_at(&TIMEOUTS, pool.now), Some(pool.now + MINUTE * 30));
 }

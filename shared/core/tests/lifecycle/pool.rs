@@ -7,18 +7,17 @@ use gpuslice_core::catalog::{Catalog, DeviceKind};
 use gpuslice_core::fleet::{Compute, Devices, Fleet, Node, Stock};
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::ledger::Ledger;
-use gpuslice_core::lifecycle::Rules;
+use gpuslice_core::lifecycle::Timeouts;
 use gpuslice_core::lifecycle::edits::{Change, Edit, NeedsFleet};
-use gpuslice_core::lifecycle::outlook::FreeNow;
-use gpuslice_core::lifecycle::schedule::Scene;
-use gpuslice_core::lifecycle::sightings::{MachineSight, PodSight, Report, Sighting};
+use gpuslice_core::lifecycle::observations::{NodeState, Observation, PodState, Report};
+use gpuslice_core::lifecycle::queue_status::FreeNow;
+use gpuslice_core::lifecycle::schedule::PlanningContext;
 use gpuslice_core::plan::{Allowances, Ask};
-use gpuslice_core::reservation::{
-    Ending, Membership, Outlook, Ports, Request, Reservation, Running, State,
-};
+use gpuslice_core::reservation::{Ending, Membership, Ports, Request, Reservation, Running, State};
 use gpuslice_core::time::{HOUR, MINUTE, SECOND, Timestamp};
+use gpuslice_core::waiting::QueueStatus;
 
-pub const RULES: Rules = Rules {
+pub const TIMEOUTS: Timeouts = Timeouts {
     allowances: Allowances { startup: Duration::ZERO, grace: Duration::ZERO, reslice: MINUTE },
     incomplete_group: MINUTE.saturating_mul(5),
     queued: HOUR.saturating_mul(48),
@@ -122,66 +121,76 @@ impl Pool {
         id
     }
 
-    pub fn with_scene<R>(&mut self, act: impl FnOnce(&mut Ledger, &Scene<'_>) -> R) -> R {
+    pub fn with_context<R>(
+        &mut self,
+        act: impl FnOnce(&mut Ledger, &PlanningContext<'_>) -> R,
+    ) -> R {
         let (catalog, fleet) = (&self.catalog, &self.fleet);
         let machine = &catalog.sku("h100").unwrap().machine;
         act(
             &mut self.ledger,
-            &Scene { catalog, machine, fleet, allowances: RULES.allowances, now: self.now },
+            &PlanningContext {
+                catalog,
+                machine,
+                fleet: fleet.clone(),
+                order: Default::default(),
+                allowances: TIMEOUTS.allowances,
+                now: self.now,
+            },
         )
     }
 
     pub fn plan(&mut self) {
-        self.with_scene(|ledger, scene| {
-            let deferred = ledger.schedule(scene);
+        self.with_context(|ledger, context| {
+            let deferred = ledger.schedule(context);
             let free_now = [("cpu-x86", 1), ("h100", 1), ("h100-mig-1g", 16), ("t4", 8)].map(
                 |(name, most)| FreeNow {
-                    sku: scene.catalog.sku(name).unwrap(),
+                    sku: context.catalog.sku(name).unwrap(),
                     max_reservable: most,
                 },
             );
-            ledger.inform(deferred, &free_now, scene.catalog, scene.now);
+            ledger.update_queue_statuses(deferred, &free_now, context.catalog, context.now);
         });
     }
 
     pub fn come_up(&mut self, ids: &[&ReservationId]) {
         ids.iter().for_each(|id| self.provision(id));
-        self.see(ids, PodSight::Ready { ip: None });
+        self.see(ids, PodState::Ready { ip: None });
     }
 
     pub fn provision(&mut self, id: &ReservationId) {
         let report = Report::Provisioned {
             pod_uid: "uid".into(),
             ports: Ports { ssh: 30_022, jupyter: None },
-            setup: self.get(id).wanted.clone(),
+            config: self.get(id).dev_box.wanted.clone(),
         };
         self.report(id, report);
     }
 
     pub fn report(&mut self, id: &ReservationId, report: Report) {
-        self.ledger.report(id, self.get(id).attempt, report, &RULES, self.now);
+        self.ledger.report(id, self.get(id).attempt, report, &TIMEOUTS, self.now);
     }
 
-    pub fn see(&mut self, ids: &[&ReservationId], pod: PodSight) {
-        self.see_all(ids, Sighting { pod, machine: MachineSight::Fine, oom_at: None });
+    pub fn see(&mut self, ids: &[&ReservationId], pod: PodState) {
+        self.see_all(ids, Observation { pod, machine: NodeState::Fine, oom_at: None });
     }
 
-    pub fn see_all(&mut self, ids: &[&ReservationId], sighting: Sighting) {
-        let sightings = ids.iter().map(|id| ((*id).clone(), sighting.clone())).collect();
-        self.ledger.observe(&sightings, &RULES, self.now);
+    pub fn see_all(&mut self, ids: &[&ReservationId], observation: Observation) {
+        let observations = ids.iter().map(|id| ((*id).clone(), observation.clone())).collect();
+        self.ledger.observe(&observations, &TIMEOUTS, self.now);
         self.plan();
     }
 
     pub fn wait(&mut self, span: Duration) {
         self.now = self.now + span;
-        self.ledger.tick(&RULES, self.now);
+        self.ledger.tick(&TIMEOUTS, self.now);
         self.plan();
     }
 
     pub fn edit(&mut self, id: &ReservationId, message: &str, change: Change) {
         let edit = Edit { id: id.clone(), message: message.into(), change };
         assert_eq!(
-            self.with_scene(|ledger, scene| ledger.edit(&edit, Some(scene), scene.now)),
+            self.with_context(|ledger, context| ledger.edit(&edit, Some(context), context.now)),
             Ok::<_, NeedsFleet>(())
         );
         self.plan();
@@ -198,11 +207,15 @@ impl Pool {
         }
     }
 
-    pub fn outlook(&self, id: &ReservationId) -> &Outlook {
+    pub fn status(&self, id: &ReservationId) -> &QueueStatus {
         match &self.get(id).state {
-            State::Queued(waiting) => waiting.outlook.as_ref().unwrap(),
+            State::Queued(waiting) => waiting.status.as_ref().unwrap(),
             other => panic!("not queued: {other:?}"),
         }
+    }
+
+    pub fn status_line(&self, id: &ReservationId) -> String {
+        format!("Waiting: {}", self.get(id).why_waiting().unwrap())
     }
 
     pub fn ending(&self, id: &ReservationId) -> &Ending {

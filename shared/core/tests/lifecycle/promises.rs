@@ -3,7 +3,7 @@
 use gpuslice_core::catalog::DeviceKind;
 use gpuslice_core::fleet::{Devices, Stock};
 use gpuslice_core::id::ReservationId;
-use gpuslice_core::lifecycle::sightings::PodSight;
+use gpuslice_core::lifecycle::observations::PodState;
 use gpuslice_core::time::{HOUR, MINUTE, SECOND};
 
 use crate::pool::{Pool, extend};
@@ -24,12 +24,12 @@ fn the_queue_limit_counts_only_time_without_a_start() {
     let waiter = pool.ask(8, 1);
 
     pool.wait(HOUR * 100);
-    assert_eq!(pool.outlook(&waiter).wait_minutes, Some(140 * 60));
+    assert_eq!(pool.status(&waiter).wait_minutes, Some(140 * 60));
 
     pool.fleet.nodes[0].withheld = Some("it is cordoned".into());
     pool.plan();
     pool.wait(HOUR * 47);
-    assert_eq!(pool.outlook(&waiter).start, None);
+    assert_eq!(pool.status(&waiter).start, None);
     pool.wait(HOUR);
     assert!(pool.ending(&waiter).reason.contains("with no start time"));
 }
@@ -46,7 +46,7 @@ fn a_backfill_cannot_extend_into_a_promise_during_a_cordon() {
     pool.plan();
 
     assert!(pool.get(&backfill).notices[0].text.contains("ahead of an earlier request"));
-    assert_eq!(pool.outlook(&waiter).wait_minutes, Some(60));
+    assert_eq!(pool.status(&waiter).wait_minutes, Some(60));
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_backfill_that_is_slow_to_start_is_shortened_and_told() {
 
     assert_eq!(pool.running(&backfill).expires, pool.now + MINUTE * 40);
     assert!(pool.get(&backfill).notices[0].text.contains("20m shorter"));
-    assert_eq!(pool.outlook(&waiter).wait_minutes, Some(40));
+    assert_eq!(pool.status(&waiter).wait_minutes, Some(40));
 }
 
 #[test]
@@ -66,10 +66,10 @@ fn a_backfill_that_would_lose_half_its_time_gives_way() {
     let (mut pool, waiter, backfill) = with_backfill();
 
     pool.wait(MINUTE * 30);
-    pool.see(&[&backfill], PodSight::Gone);
+    pool.see(&[&backfill], PodState::Gone);
 
-    assert!(pool.outlook(&backfill).reason.contains("gave way"));
-    assert_eq!(pool.outlook(&waiter).wait_minutes, Some(30));
+    assert!(pool.status_line(&backfill).contains("gave way"));
+    assert_eq!(pool.status(&waiter).wait_minutes, Some(30));
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn a_group_whose_last_part_is_delivered_late_goes_behind_promises_made_meanwhile
     pool.wait(SECOND * 7);
     let one = pool.admit(one);
 
-    assert_eq!([&waiter, &one].map(|id| pool.outlook(id).wait_minutes), [Some(60), Some(120)]);
+    assert_eq!([&waiter, &one].map(|id| pool.status(id).wait_minutes), [Some(60), Some(120)]);
 }
 
 #[test]
@@ -116,10 +116,10 @@ fn a_waiter_outlasts_the_replacement_of_the_only_node_that_fits_it() {
     pool.come_up(&[&holder]);
 
     let replaced = pool.fleet.nodes.remove(1);
-    pool.see(&[&holder], PodSight::Gone);
-    assert_eq!(pool.outlook(&waiter).start, None);
+    pool.see(&[&holder], PodState::Gone);
+    assert_eq!(pool.status(&waiter).start, None);
 
     pool.fleet.nodes.push(replaced);
-    pool.see(&[&holder], PodSight::Gone);
+    pool.see(&[&holder], PodState::Gone);
     assert!(pool.is_preparing(&waiter));
 }

@@ -1,24 +1,24 @@
 //! A fault of a node or of the cluster fails no request.
 
 use gpuslice_core::id::ReservationId;
-use gpuslice_core::lifecycle::sightings::{Culprit, PodSight, Report};
+use gpuslice_core::lifecycle::observations::{Culprit, PodState, Report};
 use gpuslice_core::time::{HOUR, MINUTE, SECOND};
 
-use crate::pool::{Pool, RULES};
+use crate::pool::{Pool, TIMEOUTS};
 
 /// Keeps the box from starting until its claim is given up.
 fn obstruct(pool: &mut Pool, id: &ReservationId, culprit: Culprit) {
-    let failing = PodSight::Failing { why: "It is broken.".into(), logs: None, culprit };
+    let failing = PodState::Failing { why: "It is broken.".into(), logs: None, culprit };
     pool.provision(id);
     pool.see(&[id], failing.clone());
-    pool.wait(RULES.failing_start);
+    pool.wait(TIMEOUTS.failing_start);
     pool.see(&[id], failing);
-    pool.see(&[id], PodSight::Gone);
+    pool.see(&[id], PodState::Gone);
 }
 
 fn deny(pool: &mut Pool, id: &ReservationId) {
     pool.report(id, Report::Denied("A quota refuses it.".into()));
-    pool.see(&[id], PodSight::Gone);
+    pool.see(&[id], PodState::Gone);
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn pods_that_are_refused_for_ten_seconds_cost_nobody_a_place() {
     pool.come_up(&[&ids[0]]);
 
     assert_eq!(pool.running(&ids[0]).expires, pool.now + HOUR);
-    assert!(ids[1..].iter().map(|id| pool.outlook(id).position).eq(1..12));
+    assert!(ids[1..].iter().map(|id| pool.status(id).position).eq(1..12));
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn pods_that_are_refused_for_hours_fail_nobody_and_the_cause_is_shown() {
 
     assert!(ids.iter().all(|id| pool.get(id).state.ending().is_none()));
     let waiter = ids.iter().find(|id| pool.get(id).state.placement().is_none()).unwrap();
-    assert!(pool.outlook(waiter).reason.contains("A quota refuses it."));
+    assert!(pool.status_line(waiter).contains("A quota refuses it."));
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn a_node_that_cannot_start_a_box_is_withheld_from_everyone_and_tried_again_late
 
     assert_eq!([&first, &second].map(|id| pool.node_of(id)), ["node-1"; 2]);
     assert!(!pool.is_preparing(&third));
-    assert_eq!(pool.ledger.agenda.review_at, Some(pool.now + MINUTE * 5));
+    assert_eq!(pool.ledger.pool_state.replan_at, Some(pool.now + MINUTE * 5));
 
     pool.wait(MINUTE * 5);
     obstruct(&mut pool, &third, Culprit::Node);
@@ -79,7 +79,7 @@ fn a_node_that_fails_admission_is_withheld_after_one_try() {
     let mut pool = Pool::of(2);
     let first = pool.ask(1, 1);
 
-    pool.see(&[&first], PodSight::Rejected("A GPU is lost.".into()));
+    pool.see(&[&first], PodState::Rejected("A GPU is lost.".into()));
     let second = pool.ask(1, 1);
 
     assert_eq!(pool.node_of(&second), "node-1");
@@ -98,7 +98,7 @@ fn a_box_that_no_node_could_start_gives_its_gpus_to_the_next_and_blames_no_node(
     }
 
     assert!(pool.is_preparing(&next) && pool.ledger.nodes.is_empty());
-    assert!(pool.outlook(&stuck).reason.contains("Its last try: It is broken."));
+    assert!(pool.status_line(&stuck).contains("Its last try: It is broken."));
 }
 
 #[test]
@@ -106,8 +106,8 @@ fn the_default_image_that_never_comes_up_is_the_nodes_fault() {
     let mut pool = Pool::of(2);
     let id = pool.ask(1, 1);
 
-    pool.wait(RULES.preparing);
-    pool.see(&[&id], PodSight::Gone);
+    pool.wait(TIMEOUTS.preparing);
+    pool.see(&[&id], PodState::Gone);
 
     assert_eq!(pool.node_of(&id), "node-1");
 }

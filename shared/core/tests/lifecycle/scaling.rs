@@ -1,9 +1,9 @@
-use gpuslice_core::scaling::{Demand, Source};
+use gpuslice_core::scaling::{GrowableGroup, MachineDemand};
 
 use crate::pool::Pool;
 
-fn source(name: &str, coming: u32, headroom: u32) -> Source {
-    Source {
+fn source(name: &str, coming: u32, headroom: u32) -> GrowableGroup {
+    GrowableGroup {
         name: name.into(),
         zone: "a".into(),
         labels: Default::default(),
@@ -14,8 +14,8 @@ fn source(name: &str, coming: u32, headroom: u32) -> Source {
     }
 }
 
-fn demand(pool: &mut Pool, sources: &[Source]) -> Demand {
-    pool.with_scene(|ledger, scene| ledger.demand(scene, sources))
+fn demand(pool: &mut Pool, sources: &[GrowableGroup]) -> MachineDemand {
+    pool.with_context(|ledger, context| ledger.demand(context, sources))
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn a_group_of_nodes_keeps_the_one_that_it_has_while_the_other_comes() {
 
     assert_eq!(
         demand,
-        Demand { awaited: vec![1], more: vec![0], needed: ["node-0".into()].into() }
+        MachineDemand { awaited: vec![1], more: vec![0], needed: ["node-0".into()].into() }
     );
 }
 
@@ -66,7 +66,7 @@ fn no_machine_is_launched_for_a_request_that_it_could_not_serve() {
 
     assert_eq!(demand(&mut pool, &[source("whole", 0, 5)]).more, [0]);
     assert_eq!(
-        demand(&mut pool, &[Source { on_demand: true, ..source("on-demand", 0, 5) }]).more,
+        demand(&mut pool, &[GrowableGroup { on_demand: true, ..source("on-demand", 0, 5) }]).more,
         [1]
     );
 }

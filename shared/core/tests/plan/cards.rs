@@ -1,11 +1,11 @@
-use gpuslice_core::catalog::Policy;
+use gpuslice_core::catalog::PlacementPolicy;
 use gpuslice_core::fleet::Pick;
 use gpuslice_core::plan::{Ask, Decision, Grant};
 
 use crate::nodes::*;
 use crate::world::*;
 
-fn slices(count: u32, policy: Policy) -> Ask {
+fn slices(count: u32, policy: PlacementPolicy) -> Ask {
     Ask { policy: Some(policy), ..ask("h100-mig-1g", count, 60) }
 }
 
@@ -22,19 +22,22 @@ fn uneven() -> World {
 
 #[test]
 fn packed_takes_the_busiest_card_that_holds_them_all() {
-    assert_eq!(picks(&uneven().request(slices(1, Policy::Packed))), [("n/1", 0b10)]);
-    assert_eq!(picks(&uneven().request(slices(2, Policy::Packed))), [("n/0", 1), ("n/0", 0b10)]);
+    assert_eq!(picks(&uneven().request(slices(1, PlacementPolicy::Packed))), [("n/1", 0b10)]);
+    assert_eq!(
+        picks(&uneven().request(slices(2, PlacementPolicy::Packed))),
+        [("n/0", 1), ("n/0", 0b10)]
+    );
 }
 
 #[test]
 fn distributed_takes_the_least_loaded_card() {
-    let decision = uneven().request(slices(2, Policy::Distributed));
+    let decision = uneven().request(slices(2, PlacementPolicy::Distributed));
     assert_eq!(picks(&decision), [("n/0", 1), ("n/0", 0b10)]);
 }
 
 #[test]
 fn spread_spans_both_cards_and_says_that_slices_are_separate() {
-    let decision = uneven().request(slices(2, Policy::Spread));
+    let decision = uneven().request(slices(2, PlacementPolicy::Spread));
     assert_eq!(picks(&decision), [("n/0", 1), ("n/1", 0b10)]);
     let [note] = &placed(&decision).notes[..] else { panic!("{decision:?}") };
     assert!(note.contains("separate devices"));
@@ -44,10 +47,10 @@ fn spread_spans_both_cards_and_says_that_slices_are_separate() {
 fn spread_prefers_dra_and_otherwise_is_not_guaranteed() {
     let dra = listed("z", [balanced_card(), balanced_card()]);
     let mut world = World::new([counted("a", &[(G1, 3)]), dra]);
-    let shared = world.request(slices(3, Policy::Spread));
+    let shared = world.request(slices(3, PlacementPolicy::Spread));
     assert_eq!(placed(&shared).node, "z");
     assert!(placed(&shared).notes[1].contains("on 2 GPU"));
-    let blind = world.request(slices(2, Policy::Spread));
+    let blind = world.request(slices(2, PlacementPolicy::Spread));
     assert!(placed(&blind).notes[1].contains("'spread' is not guaranteed"));
 }
 

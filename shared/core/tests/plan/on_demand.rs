@@ -1,7 +1,8 @@
 use gpuslice_core::fleet::{Node, Strategy};
 use gpuslice_core::layout::{CardLayout, NodeLayout};
-use gpuslice_core::plan::{Fence, Grant, Memory, Standing, WaitReason};
+use gpuslice_core::plan::{DemandHistory, Fence, Grant, NodeConstraints};
 use gpuslice_core::time::{MINUTE, Timestamp};
+use gpuslice_core::waiting::WaitReason;
 
 use crate::nodes::*;
 use crate::world::*;
@@ -65,8 +66,8 @@ fn waiter_goes_elsewhere_after_a_failed_change() {
     let mut world = World::new([on_demand(whole("a")), on_demand(whole("b"))]);
     world.request(ask("h100-mig-1g", 16, 60));
     world.node("a").withheld = None;
-    let failed = Standing { layout_fixed_until: Some(at(60)), ..Standing::default() };
-    world.standing.insert("a".into(), failed);
+    let failed = NodeConstraints { layout_fixed_until: Some(at(60)), ..NodeConstraints::default() };
+    world.constraints.insert("a".into(), failed);
     assert_eq!(world.pass().reslices[0].0, "b");
 }
 
@@ -78,7 +79,7 @@ fn late_reslice_keeps_its_waiter_and_starts_nothing() {
     let plan = world.pass();
     assert!(waits(&plan.decisions[0]).0.is_some_and(|start| at(10) < start && start < at(11)));
     assert!(
-        matches!(world.standing["a"].fence, Some(Fence::Reslicing { .. }))
+        matches!(world.constraints["a"].fence, Some(Fence::Reslicing { .. }))
             && plan.reslices.is_empty()
     );
 }
@@ -116,7 +117,7 @@ fn what_reslicing_would_give_is_offered_apart_from_what_is_free() {
 }
 
 fn remember_slices(world: &mut World) {
-    (0..20).for_each(|_| world.memory.note_arrival(&CATALOG, &ask("h100-mig-1g", 1, 480), at(0)));
+    (0..20).for_each(|_| world.history.note_arrival(&CATALOG, &ask("h100-mig-1g", 1, 480), at(0)));
 }
 
 /// Asks for a 1g slice for eight hours, every two minutes.
@@ -178,7 +179,7 @@ fn memory_stays_small_and_survives_storage() {
     let mut world = World::new([on_demand(whole("a"))]);
     ask_for_slices(&mut world, 3);
     world.request(ask("h100", 8, u32::MAX));
-    let stored = serde_json::to_string(&world.memory).unwrap();
+    let stored = serde_json::to_string(&world.history).unwrap();
     assert!(stored.len() < 100, "{stored}");
-    assert_eq!(serde_json::from_str::<Memory>(&stored).unwrap(), world.memory);
+    assert_eq!(serde_json::from_str::<DemandHistory>(&stored).unwrap(), world.history);
 }

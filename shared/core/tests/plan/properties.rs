@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_core::catalog::Policy;
+use gpuslice_core::catalog::PlacementPolicy;
 use gpuslice_core::fleet::{Devices, Node, Strategy};
 use gpuslice_core::plan::{Ask, Decision, Grant, Plan, latest_end};
 use gpuslice_core::time::{MINUTE, Timestamp};
@@ -52,7 +52,9 @@ fn asks() -> impl Generator<Value = Ask> {
     let sku = sample::select(&["h100", "h100", "h100-mig-1g", "h100-mig-2g", "h100-mig-3g"][..]);
     let count = sample::select(&[1, 1, 1, 1, 2, 2, 3, 4, 8, 12][..]);
     let minutes = prop_oneof![Just(60), Just(240), 5..480u32];
-    let policy = sample::select(&[Policy::Packed, Policy::Distributed, Policy::Spread][..]);
+    let policy = sample::select(
+        &[PlacementPolicy::Packed, PlacementPolicy::Distributed, PlacementPolicy::Spread][..],
+    );
     (sku, count, minutes, policy, 0..10u8).prop_map(|(sku, count, minutes, policy, group)| Ask {
         nodes: if group == 0 { 2 } else { 1 },
         policy: Some(policy),
@@ -204,9 +206,9 @@ proptest! {
         let offer = world.offer(&sku.sku);
         let start_of = |count, minutes| {
             let mut world = world.clone();
-            let memory = world.memory.clone();
+            let history = world.history.clone();
             world.join(ask(&sku.sku, count, minutes));
-            world.memory = memory;
+            world.history = history;
             starts(&world.plan(), world.now).pop().unwrap()
         };
         prop_assert!(offer.free == 0 || start_of(1, 5) == Some(world.now));
@@ -221,7 +223,7 @@ proptest! {
         let mut world = arrive(nodes, arrivals, |_, _| {});
         let Some(last) = world.held.last().cloned() else { return Ok(()) };
         let before = starts(&world.plan(), world.now);
-        let end = world.with_pool(|pool| latest_end(pool, &[last.id], last.until + MINUTE * 600, 99));
+        let end = world.with_input(|pool| latest_end(pool, &[last.id], last.until + MINUTE * 600, 99));
         world.held.last_mut().unwrap().until = end;
         prop_assert!(end >= last.until);
         prop_assert!(starts(&world.plan(), world.now).iter().zip(&before).all(|(now, was)| now <= was));

@@ -1,6 +1,6 @@
-use gpuslice_core::plan::WaitReason::*;
-use gpuslice_core::plan::{Ask, Decision, Fence, Standing, latest_end};
+use gpuslice_core::plan::{Ask, Decision, Fence, NodeConstraints, latest_end};
 use gpuslice_core::time::{MINUTE, SECOND, Timestamp};
+use gpuslice_core::waiting::WaitReason::*;
 
 use crate::nodes::*;
 use crate::world::*;
@@ -79,7 +79,7 @@ fn overdue_claim_is_held_but_keeps_the_waiter_its_place() {
 fn leaving_pod_is_held_and_the_plan_is_reviewed() {
     let mut world = World::new([with_stock(whole("a"), |stock| stock.leaving = 1)]);
     assert_eq!(waits(&world.request(ask("h100", 8, 60))), (Some(at(0) + SECOND), Busy));
-    assert!(world.plan().review_at.is_some_and(|review| review < at(1)));
+    assert!(world.plan().replan_at.is_some_and(|review| review < at(1)));
 }
 
 #[test]
@@ -87,8 +87,8 @@ fn nothing_starts_on_a_withheld_or_closed_node() {
     let mut world = World::new([whole("a"), whole("b")]);
     world.node("a").withheld = Some("not ready".into());
     world
-        .standing
-        .insert("b".into(), Standing { fence: Some(Fence::Closed), ..Default::default() });
+        .constraints
+        .insert("b".into(), NodeConstraints { fence: Some(Fence::Closed), ..Default::default() });
     assert_eq!(waits(&world.request(ask("h100", 1, 60))), (None, NoMachine));
 }
 
@@ -102,12 +102,12 @@ fn claim_on_a_node_that_is_gone_holds_nothing() {
 #[test]
 fn refused_waiter_keeps_its_place_and_avoids_the_node() {
     let mut world = World::new([whole("a")]);
-    world.join(ask("h100", 8, 60)).shunned = vec![("a".into(), at(5))];
+    world.join(ask("h100", 8, 60)).avoided_nodes = vec![("a".into(), at(5))];
     world.join(ask("h100", 1, 60));
     let plan = world.pass();
     assert_eq!(waits(&plan.decisions[0]), (Some(at(5)), Retry));
     assert_eq!(waits(&plan.decisions[1]), (Some(at(65)), Earlier));
-    assert_eq!(plan.review_at, Some(at(5)));
+    assert_eq!(plan.replan_at, Some(at(5)));
 
     world.fleet.nodes.push(whole("b"));
     assert_eq!(placed(&world.pass().decisions[0]).node, "b");
@@ -118,7 +118,7 @@ fn waiter_does_not_start_before_its_time() {
     let mut world = World::new([whole("a")]);
     world.join(ask("h100", 1, 60)).not_before = at(2);
     let plan = world.pass();
-    assert_eq!((waits(&plan.decisions[0]), plan.review_at), ((Some(at(2)), Retry), Some(at(2))));
+    assert_eq!((waits(&plan.decisions[0]), plan.replan_at), ((Some(at(2)), Retry), Some(at(2))));
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn no_reason_makes_the_client_hide_the_queue_position() {
 #[test]
 fn only_what_no_node_could_hold_is_impossible() {
     let refusal = |world: &mut World, ask| match world.request(ask) {
-        Decision::Impossible(why) => why,
+        Decision::Impossible(why) => why.to_string(),
         other => panic!("{other:?}"),
     };
     let mut world = World::new([whole("a"), balanced("b")]);
@@ -168,7 +168,8 @@ fn backfilled_claim_extends_only_to_the_slot_of_the_request_that_it_passed() {
     world.request(ask("h100", 8, 60));
     world.request(ask("h100", 1, 30));
     let ids = [world.held[1].id.clone()];
-    let end = |wanted, protected| world.with_pool(|pool| latest_end(pool, &ids, wanted, protected));
+    let end =
+        |wanted, protected| world.with_input(|pool| latest_end(pool, &ids, wanted, protected));
     assert_eq!(end(at(300), 1), at(60));
     assert_eq!(end(at(45), 1), at(45));
     assert_eq!(end(at(300), 0), at(300));
@@ -183,6 +184,6 @@ fn extension_is_free_if_the_waiter_can_start_as_soon_elsewhere() {
     world.request(ask("h100", 8, 60));
     for held in &world.held {
         let ids = [held.id.clone()];
-        assert_eq!(world.with_pool(|pool| latest_end(pool, &ids, at(300), 1)), at(300));
+        assert_eq!(world.with_input(|pool| latest_end(pool, &ids, at(300), 1)), at(300));
     }
 }

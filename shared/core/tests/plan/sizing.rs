@@ -1,6 +1,7 @@
 use gpuslice_core::catalog::DeviceKind;
 use gpuslice_core::fleet::{Compute, Devices, Node};
-use gpuslice_core::plan::{Ask, Grant, WaitReason};
+use gpuslice_core::plan::{Ask, Grant};
+use gpuslice_core::waiting::WaitReason;
 
 use crate::nodes::*;
 use crate::world::*;

@@ -9,10 +9,11 @@ use gpuslice_core::fleet::{Devices, Fleet, Node};
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::layout::NodeLayout;
 use gpuslice_core::plan::{
-    Allowances, Ask, Claim, Decision, Fence, Memory, Offer, Placement, Plan, Pool, Promise,
-    Standing, WaitReason, Waiter, offers, plan,
+    Allowances, Ask, Claim, Decision, DemandHistory, Fence, NodeConstraints, Offer, Placement,
+    Plan, PlanningInput, Promise, Waiter, offers, plan,
 };
 use gpuslice_core::time::{MINUTE, Timestamp};
+use gpuslice_core::waiting::WaitReason;
 
 pub static CATALOG: LazyLock<Catalog> = LazyLock::new(Catalog::builtin);
 
@@ -21,16 +22,7 @@ pub fn at(minutes: u32) -> Timestamp {
 }
 
 pub fn ask(sku: &str, count: u32, minutes: u32) -> Ask {
-    let duration = MINUTE * minutes;
-    Ask {
-        sku: sku.into(),
-        count,
-        nodes: 1,
-        duration,
-        labels: BTreeMap::new(),
-        policy: None,
-        exact: false,
-    }
+    Ask::new(sku, count, 1, MINUTE * minutes)
 }
 
 pub fn on(host: &str, ask: Ask) -> Ask {
@@ -44,7 +36,7 @@ pub struct Queued {
     pub has_disk: bool,
     pub promise: Option<Promise>,
     pub not_before: Timestamp,
-    pub shunned: Vec<(String, Timestamp)>,
+    pub avoided_nodes: Vec<(String, Timestamp)>,
 }
 
 #[derive(Clone, Debug)]
@@ -62,15 +54,15 @@ pub struct World {
     pub fleet: Fleet,
     pub held: Vec<Held>,
     pub queue: Vec<Queued>,
-    pub standing: BTreeMap<String, Standing>,
-    pub memory: Memory,
+    pub constraints: BTreeMap<String, NodeConstraints>,
+    pub history: DemandHistory,
     pub allowances: Allowances,
     pub now: Timestamp,
     /// By order of arrival.
     pub first_etas: Vec<Option<Timestamp>>,
     pub started: BTreeMap<usize, (Timestamp, Vec<Placement>)>,
     pub reslices: Vec<(String, NodeLayout)>,
-    review_at: Option<Timestamp>,
+    replan_at: Option<Timestamp>,
 }
 
 impl World {
@@ -83,14 +75,14 @@ impl World {
             fleet: Fleet { nodes, ..Fleet::default() },
             held: Vec::new(),
             queue: Vec::new(),
-            standing: BTreeMap::new(),
-            memory: Memory::default(),
+            constraints: BTreeMap::new(),
+            history: DemandHistory::default(),
             allowances: Allowances { reslice: Duration::from_mins(3), ..Allowances::default() },
             now: at(0),
             first_etas: Vec::new(),
             started: BTreeMap::new(),
             reslices: Vec::new(),
-            review_at: None,
+            replan_at: None,
         }
     }
 
@@ -102,12 +94,12 @@ impl World {
     #[track_caller]
     pub fn holding(mut self, ask: Ask) -> Self {
         placed(&self.request(ask));
-        self.memory = Memory::default();
+        self.history = DemandHistory::default();
         self
     }
 
     pub fn join(&mut self, ask: Ask) -> &mut Queued {
-        self.memory.note_arrival(self.catalog, &ask, self.now);
+        self.history.note_arrival(self.catalog, &ask, self.now);
         let number = self.first_etas.len();
         self.first_etas.push(None);
         self.queue.push_mut(Queued {
@@ -116,7 +108,7 @@ impl World {
             has_disk: false,
             promise: None,
             not_before: at(0),
-            shunned: Vec::new(),
+            avoided_nodes: Vec::new(),
         })
     }
 
@@ -126,12 +118,13 @@ impl World {
         self.pass().decisions.pop().unwrap()
     }
 
-    pub fn with_pool<T>(&self, decide: impl FnOnce(&Pool<'_>) -> T) -> T {
+    pub fn with_input<T>(&self, decide: impl FnOnce(&PlanningInput<'_>) -> T) -> T {
         let claims: Vec<_> = self
             .held
             .iter()
             .map(|h| Claim {
                 id: &h.id,
+                owner: "ada",
                 placement: &h.placement,
                 until: h.until,
                 has_disk: h.has_disk,
@@ -140,32 +133,33 @@ impl World {
         let queue: Vec<_> = (self.queue.iter())
             .map(|queued| Waiter {
                 has_disk: queued.has_disk,
+                owner: "ada",
                 ask: &queued.ask,
                 arrived: at(0),
                 promise: queued.promise.as_ref(),
                 not_before: queued.not_before,
-                shunned: &queued.shunned,
+                avoided_nodes: &queued.avoided_nodes,
             })
             .collect();
-        decide(&Pool {
+        decide(&PlanningInput {
             catalog: self.catalog,
             machine: self.catalog.machine(self.pool).unwrap(),
             fleet: &self.fleet,
             claims: &claims,
             queue: &queue,
-            standing: &self.standing,
-            memory: &self.memory,
+            constraints: &self.constraints,
+            history: &self.history,
             allowances: self.allowances,
             now: self.now,
         })
     }
 
     pub fn plan(&self) -> Plan {
-        self.with_pool(plan)
+        self.with_input(plan)
     }
 
     pub fn offer(&self, sku: &str) -> Offer {
-        self.with_pool(offers).into_iter().find(|offer| offer.sku == sku).unwrap()
+        self.with_input(offers).into_iter().find(|offer| offer.sku == sku).unwrap()
     }
 
     /// Plans, and commits the plan.
@@ -198,11 +192,11 @@ impl World {
         for (name, layout) in &plan.reslices {
             let ready_at = self.now + self.allowances.reslice;
             let fence = Fence::Reslicing { layout: layout.clone(), ready_at };
-            self.standing.entry(name.clone()).or_default().fence = Some(fence);
+            self.constraints.entry(name.clone()).or_default().fence = Some(fence);
             self.node(name).withheld = Some("cordoned".into());
         }
         self.reslices.extend(plan.reslices.iter().cloned());
-        self.review_at = plan.review_at;
+        self.replan_at = plan.replan_at;
         plan
     }
 
@@ -227,22 +221,22 @@ impl World {
         self.now = now;
         self.held.retain(|held| held.until > now);
         for node in &mut self.fleet.nodes {
-            let Some(standing) = self.standing.get_mut(&node.name) else { continue };
+            let Some(constraints) = self.constraints.get_mut(&node.name) else { continue };
             let done = |fence: &mut Fence| matches!(fence, Fence::Reslicing { ready_at, .. } if *ready_at <= now);
-            if let Some(Fence::Reslicing { layout, .. }) = standing.fence.take_if(done) {
+            if let Some(Fence::Reslicing { layout, .. }) = constraints.fence.take_if(done) {
                 let stock = layout.stock(self.catalog, self.pool, node.on_demand.unwrap());
                 (node.devices, node.withheld) = (Devices::Counted(stock), None);
-                standing.resliced_at = Some(now);
+                constraints.resliced_at = Some(now);
             }
         }
     }
 
     pub fn next_event(&self) -> Option<Timestamp> {
-        let ready = self.standing.values().filter_map(|standing| match standing.fence {
+        let ready = self.constraints.values().filter_map(|constraints| match constraints.fence {
             Some(Fence::Reslicing { ready_at, .. }) => Some(ready_at),
             _ => None,
         });
-        self.held.iter().map(|held| held.until).chain(ready).chain(self.review_at).min()
+        self.held.iter().map(|held| held.until).chain(ready).chain(self.replan_at).min()
     }
 
     pub fn node(&mut self, name: &str) -> &mut Node {

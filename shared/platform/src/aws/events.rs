@@ -8,7 +8,7 @@ use aws_sdk_eventbridge::types::PutEventsRequestEntry;
 use futures::future::try_join_all;
 use serde_json::json;
 
-use super::{Aws, passing};
+use super::{Aws, transient};
 use crate::item;
 use crate::ports::{Event, Events, Fault, Result};
 use crate::settings::Settings;
@@ -40,10 +40,10 @@ impl EventBridge {
         let request =
             self.client.put_events().set_entries(Some(events.iter().map(entry).collect()));
         let reply =
-            request.send().await.map_err(|error| passing("EventBridge PutEvents", error))?;
+            request.send().await.map_err(|error| transient("EventBridge PutEvents", error))?;
         // The call succeeds even if entries fail.
         match reply.entries().iter().find_map(|entry| entry.error_code()) {
-            Some(code) => Err(Fault::Passing(format!(
+            Some(code) => Err(Fault::Transient(format!(
                 "EventBridge dropped {} events: {code}",
                 reply.failed_entry_count
             ))),

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use aws_sdk_autoscaling::Client;
 use aws_sdk_autoscaling::types::{AutoScalingGroup, ScalingActivityStatusCode};
 
-use super::{Aws, passing};
+use super::{Aws, transient};
 use crate::ports::{Capacity, Group, Groups, Instance, Result};
 
 const MAX_PAGE: i32 = 100;
@@ -26,7 +26,7 @@ impl Groups for AutoScaling {
             .send()
             .try_collect()
             .await
-            .map_err(|error| passing("DescribeAutoScalingGroups", error))?;
+            .map_err(|error| transient("DescribeAutoScalingGroups", error))?;
         Ok(groups.into_iter().map(group).collect())
     }
 
@@ -34,7 +34,7 @@ impl Groups for AutoScaling {
         let request =
             self.0.describe_scaling_activities().auto_scaling_group_name(group).max_records(1);
         let reply =
-            request.send().await.map_err(|error| passing("DescribeScalingActivities", error))?;
+            request.send().await.map_err(|error| transient("DescribeScalingActivities", error))?;
         let failed = reply.activities().first().filter(|latest| {
             matches!(
                 latest.status_code(),
@@ -50,7 +50,7 @@ impl Groups for AutoScaling {
             .set_desired_capacity()
             .auto_scaling_group_name(group)
             .desired_capacity(desired.cast_signed());
-        request.send().await.map(drop).map_err(|error| passing("SetDesiredCapacity", error))
+        request.send().await.map(drop).map_err(|error| transient("SetDesiredCapacity", error))
     }
 
     async fn terminate(&self, instance: &str, capacity: Capacity) -> Result<()> {
@@ -63,7 +63,7 @@ impl Groups for AutoScaling {
             .send()
             .await
             .map(drop)
-            .map_err(|error| passing("TerminateInstanceInAutoScalingGroup", error))
+            .map_err(|error| transient("TerminateInstanceInAutoScalingGroup", error))
     }
 }
 

@@ -7,7 +7,7 @@ use aws_config::timeout::TimeoutConfig;
 use aws_sdk_dynamodb::{Client, config};
 use futures::future::try_join_all;
 
-use super::{Aws, passing};
+use super::{Aws, transient};
 use crate::ports::{Fault, Item, Result, Table};
 use crate::settings::Settings;
 
@@ -38,7 +38,8 @@ pub async fn scan(
     let read = async |segment| {
         let mut rows = request.clone().segment(segment).into_paginator().items().send();
         while let Some(row) = rows.next().await {
-            let row = row.map_err(|error| passing(&format!("reading the table {table}"), error))?;
+            let row =
+                row.map_err(|error| transient(&format!("reading the table {table}"), error))?;
             let row = serde_dynamo::from_item(row)
                 .map_err(|error| Fault::Refused(format!("unreadable row in {table}: {error}")))?;
             visit.borrow_mut()(row);

@@ -4,7 +4,7 @@ mod events;
 mod files;
 mod groups;
 pub mod history;
-pub mod predecessor;
+
 mod queues;
 pub(crate) mod signing;
 pub mod tables;
@@ -60,9 +60,9 @@ impl Aws {
 }
 
 /// The SDK's own text leaves out the cause.
-fn passing(call: &str, error: impl Error) -> Fault {
+fn transient(call: &str, error: impl Error) -> Fault {
     let causes = successors(error.source(), |&cause| cause.source());
     let said =
         causes.fold(format!("{call} failed: {error}"), |said, cause| format!("{said}: {cause}"));
-    Fault::Passing(crate::wire::excerpt(&said, 500))
+    Fault::Transient(crate::wire::excerpt(&said, 500))
 }

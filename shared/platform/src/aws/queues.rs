@@ -7,7 +7,7 @@ use aws_sdk_sqs::Client;
 use aws_sdk_sqs::types::{MessageSystemAttributeName as Attribute, QueueAttributeName};
 use gpuslice_core::time::Timestamp;
 
-use super::{Aws, passing};
+use super::{Aws, transient};
 use crate::ports::{Delivery, Queue, Queues, Result};
 use crate::settings::Settings;
 
@@ -35,7 +35,7 @@ impl Sqs {
         }
         let found = self.client.get_queue_url().queue_name(&name).send().await;
         Ok(found
-            .map_err(|error| passing(&format!("finding the queue {name}"), error))?
+            .map_err(|error| transient(&format!("finding the queue {name}"), error))?
             .queue_url
             .unwrap_or_default())
     }
@@ -51,7 +51,7 @@ impl Queues for Sqs {
             .queue_url(self.url(queue).await?)
             .message_body(body)
             .delay_seconds(seconds);
-        request.send().await.map(drop).map_err(|error| passing("SQS SendMessage", error))
+        request.send().await.map(drop).map_err(|error| transient("SQS SendMessage", error))
     }
 
     async fn peek(&self, queue: Queue, hide: Duration) -> Result<Vec<Delivery>> {
@@ -60,7 +60,7 @@ impl Queues for Sqs {
             .visibility_timeout(hide.as_secs().try_into().unwrap_or(i32::MAX))
             .message_system_attribute_names(Attribute::All);
         let received =
-            request.send().await.map_err(|error| passing("SQS ReceiveMessage", error))?;
+            request.send().await.map_err(|error| transient("SQS ReceiveMessage", error))?;
         let delivery = |message: aws_sdk_sqs::types::Message| {
             let mut attributes = message.attributes.unwrap_or_default();
             let sent =
@@ -88,7 +88,7 @@ impl Queues for Sqs {
         let found = request
             .send()
             .await
-            .map_err(|error| passing("SQS GetQueueAttributes", error))?
+            .map_err(|error| transient("SQS GetQueueAttributes", error))?
             .attributes
             .unwrap_or_default();
         Ok(counts.iter().filter_map(|name| found.get(name)?.parse::<u64>().ok()).sum())

@@ -34,17 +34,17 @@ impl Aws {
         Ok(format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(signed)))
     }
 
-    pub(super) fn endpoint(&self, service: &str) -> anyhow::Result<Url> {
+    pub fn endpoint(&self, service: &str) -> anyhow::Result<Url> {
         let regional = format!("https://{service}.{}.amazonaws.com", self.region()?);
         Ok(self.config.endpoint_url().unwrap_or(&regional).parse()?)
     }
 
-    pub(super) fn region(&self) -> anyhow::Result<&str> {
+    pub fn region(&self) -> anyhow::Result<&str> {
         Ok(self.config.region().context("no AWS region is set; set AWS_REGION")?.as_ref())
     }
 
     /// The headers that authorise a GET of this URL.
-    pub(super) async fn sign_get(&self, service: &str, url: &Url) -> anyhow::Result<HeaderMap> {
+    pub async fn sign_get(&self, service: &str, url: &Url) -> anyhow::Result<HeaderMap> {
         let signable =
             SignableRequest::new("GET", url.as_str(), empty(), SignableBody::Bytes(&[]))?;
         let signed = self.sign(service, url, signable, Default::default(), SystemTime::now());

@@ -9,7 +9,7 @@ use aws_sdk_dynamodb::operation::transact_write_items::TransactWriteItemsError;
 use aws_sdk_dynamodb::types::{AttributeValue, ConditionCheck, Delete, Put, TransactWriteItem};
 use serde_json::Value;
 
-use super::{Aws, passing};
+use super::{Aws, transient};
 use crate::ports::{Action, Condition, Fault, Item, Key, Result, Table, Tables, Update, Write};
 use crate::settings::Settings;
 
@@ -147,7 +147,7 @@ impl Dynamo {
                 .collect::<Vec<_>>()
         };
         match having("ConditionalCheckFailed") {
-            unmet if !unmet.is_empty() => Err(Fault::Unmet(unmet)),
+            failed if !failed.is_empty() => Err(Fault::ConditionFailed(failed)),
             _ if !having("TransactionConflict").is_empty() => {
                 Err(Fault::Conflict(cancelled.to_string()))
             }
@@ -284,13 +284,13 @@ fn from_dynamo(item: Attributes) -> Result<Item> {
 
 fn fault<E: ProvideErrorMetadata + std::error::Error + 'static>(error: SdkError<E>) -> Fault {
     match error.code() {
-        Some("ConditionalCheckFailedException") => Fault::Unmet(vec![0]),
+        Some("ConditionalCheckFailedException") => Fault::ConditionFailed(vec![0]),
         Some("TransactionConflictException") => {
             Fault::Conflict("the item is part of another transaction".into())
         }
         Some("ResourceNotFoundException") => Fault::Missing(
             "a DynamoDB table does not exist; check GPUSLICE_PREFIX and the region".into(),
         ),
-        _ => passing("DynamoDB", error),
+        _ => transient("DynamoDB", error),
     }
 }

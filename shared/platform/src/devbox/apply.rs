@@ -15,6 +15,7 @@ use super::pod::GATE;
 use super::secret::{JUPYTER_ON, REVISION, changing_files};
 use super::{SSH_PORT, Spec, Template};
 use crate::inventory::dra::claim_specs;
+use crate::manifest::owner;
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
 use crate::ports::{Cluster, Collection, Fault, Kind, Result};
 
@@ -22,19 +23,19 @@ use crate::ports::{Cluster, Collection, Fault, Kind, Result};
 const ROUNDS: usize = 3;
 
 impl Template {
-    /// Makes whatever of the box is missing, set up as `reservation.wanted`; it can be repeated
+    /// Makes whatever of the box is missing, set up as `dev_box.wanted`; it can be repeated
     /// after a crash at any step. `Fault::Denied` means that the cluster's rules refuse the box, and
-    /// its text is shown to the user. Objects left by an earlier attempt give `Fault::Passing`.
+    /// its text is shown to the user. Objects left by an earlier attempt give `Fault::Transient`.
     /// Returns the pod's UID, and its ports.
     pub async fn provision(
         &self,
         cluster: &dyn Cluster,
         spec: Spec<'_>,
     ) -> Result<(String, Ports)> {
-        self.make(cluster, spec).await.map_err(races_pass)
+        self.make(cluster, spec).await.map_err(races_are_transient)
     }
 
-    /// Brings a running box to `reservation.wanted`, unless it has a later revision already.
+    /// Brings a running box to `dev_box.wanted`, unless it has a later revision already.
     /// `ssh_port` is the one that `provision` returned. Returns the port that Jupyter has at this
     /// revision, if it is on. A box with no Secret gives `Fault::Refused`.
     pub async fn update(
@@ -52,9 +53,9 @@ impl Template {
             )
         })?;
         let owner = secret["metadata"]["ownerReferences"][0].clone();
-        let site = Site { template: self, cluster, spec, owner };
+        let existing = ExistingBox { template: self, cluster, spec, owner };
         let ports = self.ports(spec, ssh_port);
-        site.change(secret, ports).await.map_err(races_pass)?;
+        existing.change(secret, ports).await.map_err(races_are_transient)?;
         Ok(ports.jupyter)
     }
 
@@ -67,22 +68,25 @@ impl Template {
             return Err(in_the_way(&pod));
         }
 
-        let site = Site { template: self, cluster, spec, owner: reference_to("Pod", &pod) };
+        let existing =
+            ExistingBox { template: self, cluster, spec, owner: reference_to("Pod", &pod) };
         let others = parts::claims(spec, claims).chain(parts::of_group(spec)?);
-        let ((secret, ports), _) =
-            try_join!(site.secret_and_ports(), try_join_all(others.map(|part| site.own(part))))?;
+        let ((secret, ports), _) = try_join!(
+            existing.secret_and_ports(),
+            try_join_all(others.map(|part| existing.own(part)))
+        )?;
         let owner = reference_to("Secret", &secret);
-        if revision_of(&secret) < spec.reservation.wanted.revision {
-            site.change(secret, ports).await?;
+        if revision_of(&secret) < spec.dev_box.wanted.revision {
+            existing.change(secret, ports).await?;
         }
         let uid = pod["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
-        site.release(pod, owner).await?;
+        existing.release(pod, owner).await?;
         Ok((uid, ports))
     }
 }
 
 /// A box whose pod exists.
-struct Site<'a> {
+struct ExistingBox<'a> {
     template: &'a Template,
     cluster: &'a dyn Cluster,
     spec: Spec<'a>,
@@ -90,19 +94,19 @@ struct Site<'a> {
     owner: Value,
 }
 
-impl Site<'_> {
+impl ExistingBox<'_> {
     fn all(&self, kind: Kind) -> Collection<'_> {
         kind.within(&self.template.namespace)
     }
 
     fn revision(&self) -> u32 {
-        self.spec.reservation.wanted.revision
+        self.spec.dev_box.wanted.revision
     }
 
     /// Creates the part as the pod's, or finds that it is there.
     async fn own(&self, Part { kind, mut object }: Part) -> Result<Value> {
         let metadata = &mut object["metadata"];
-        metadata["labels"] = self.spec.labels();
+        metadata["labels"] = json!(self.spec.labels());
         metadata["ownerReferences"] = json!([self.owner]);
         let found = self.cluster.ensure(self.all(kind), &object).await?;
         if found["metadata"]["ownerReferences"][0]["uid"] != self.owner["uid"] || is_leaving(&found)
@@ -125,7 +129,8 @@ impl Site<'_> {
         let name = service["metadata"]["name"].as_str().unwrap_or_default();
         let mut entry = service["spec"]["ports"][0].clone();
         let port = entry["nodePort"].as_u64().and_then(|port| u16::try_from(port).ok());
-        let port = port.ok_or_else(|| Fault::Passing(format!("Service {name} has no port yet")))?;
+        let port =
+            port.ok_or_else(|| Fault::Transient(format!("Service {name} has no port yet")))?;
         if entry["targetPort"] != port {
             entry["targetPort"] = port.into();
             let patch = unless_changed(&service, json!({ "spec": { "ports": [entry] } }));
@@ -157,7 +162,7 @@ impl Site<'_> {
                 break;
             }
         }
-        Err(Fault::Passing(format!("pod {name} keeps changing")))
+        Err(Fault::Transient(format!("pod {name} keeps changing")))
     }
 
     async fn change(&self, mut secret: Value, ports: Ports) -> Result<()> {
@@ -168,14 +173,14 @@ impl Site<'_> {
                 done => return done,
             }
         }
-        Err(Fault::Passing(format!("Secret {name} keeps changing")))
+        Err(Fault::Transient(format!("Secret {name} keeps changing")))
     }
 
     async fn change_from(&self, secret: &Value, ports: Ports) -> Result<()> {
         if revision_of(secret) > self.revision() {
             return Ok(());
         }
-        let mut patch = unless_changed(secret, changing_files(self.spec, ports));
+        let mut patch = unless_changed(secret, json!(changing_files(self.spec, ports)));
         // Jupyter restarts, and loses its kernels, if its port changes while it stays on.
         if ports.jupyter.is_some()
             && secret["metadata"]["annotations"][JUPYTER_ON] == "true"
@@ -193,13 +198,13 @@ impl Site<'_> {
 }
 
 async fn fetch(cluster: &dyn Cluster, from: Collection<'_>, name: &str) -> Result<Value> {
-    let gone = || Fault::Passing(format!("{}/{name} is gone", from.kind.plural));
+    let gone = || Fault::Transient(format!("{}/{name} is gone", from.kind.plural));
     cluster.get(from, name).await?.ok_or_else(gone)
 }
 
 fn reference_to(kind: &str, object: &Value) -> Value {
-    let metadata = &object["metadata"];
-    json!({ "apiVersion": "v1", "kind": kind, "name": metadata["name"], "uid": metadata["uid"] })
+    let field = |name: &str| object["metadata"][name].as_str().unwrap_or_default();
+    json!(owner(kind, field("name"), field("uid")))
 }
 
 fn unless_changed(object: &Value, mut patch: Value) -> Value {
@@ -218,13 +223,13 @@ fn is_leaving(object: &Value) -> bool {
 
 fn in_the_way(object: &Value) -> Fault {
     let name = object["metadata"]["name"].as_str().unwrap_or_default();
-    Fault::Passing(format!("{name} is left from an earlier box, and has yet to go"))
+    Fault::Transient(format!("{name} is left from an earlier box, and has yet to go"))
 }
 
-/// An object that vanished or changed under us is for the next pass to look at.
-fn races_pass(fault: Fault) -> Fault {
+/// If an object vanished or changed during the call, the next pass tries again.
+fn races_are_transient(fault: Fault) -> Fault {
     match fault {
-        Fault::Conflict(text) | Fault::Missing(text) => Fault::Passing(text),
+        Fault::Conflict(text) | Fault::Missing(text) => Fault::Transient(text),
         fault => fault,
     }
 }

@@ -4,23 +4,25 @@
 //! box: it follows its Secret, which also carries its start-up scripts.
 
 mod apply;
-mod mend;
 mod overlay;
 mod parts;
 mod pod;
+mod repair;
 mod secret;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
+use gpuslice_core::dev_box::DevBox;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::plan::Placement;
-use gpuslice_core::reservation::{Ports, Reservation};
+use gpuslice_core::reservation::{Ports, Request, Reservation};
 use k8s_openapi::api::core::v1::Toleration;
-use serde_json::{Value, json};
 
 use self::overlay::Overlay;
-pub use self::pod::{TOOLKIT, TOOLKIT_CONTAINER, WORKSPACE_CONTAINER, no_gpus};
+pub use self::pod::{TOOLKIT, TOOLKIT_CONTAINER, WORKSPACE_CONTAINER};
+use crate::manifest::map;
 use crate::objects::{ATTEMPT_LABEL, RESERVATION_LABEL};
 use crate::settings::{HostNetwork, Settings};
 
@@ -50,7 +52,12 @@ pub struct Template {
 /// One box, as it should be now.
 #[derive(Clone, Copy, Debug)]
 pub struct Spec<'a> {
-    pub reservation: &'a Reservation,
+    /// The names and labels of the box's objects derive from its ID and its attempt.
+    pub id: &'a ReservationId,
+    pub attempt: u32,
+    pub dev_box: &'a DevBox,
+    /// The request that the box serves. A box can be made before there is one.
+    pub request: Option<&'a Request>,
     pub placement: &'a Placement,
     /// The public keys of the owner and of every collaborator.
     pub keys: &'a [String],
@@ -92,7 +99,7 @@ impl Template {
             true => ssh.checked_sub(HOST_JUPYTER_OFFSET).unwrap_or(JUPYTER_PORT),
             false => JUPYTER_PORT,
         };
-        Ports { ssh, jupyter: spec.reservation.wanted.jupyter.then_some(jupyter) }
+        Ports { ssh, jupyter: spec.dev_box.wanted.jupyter.then_some(jupyter) }
     }
 
     fn on_host_network(&self, spec: Spec<'_>) -> bool {
@@ -104,24 +111,28 @@ impl Template {
     }
 }
 
-impl Spec<'_> {
-    fn id(&self) -> &ReservationId {
-        self.reservation.id()
+impl<'a> Spec<'a> {
+    /// The box of a reservation, with no keys and no volumes yet.
+    pub fn of(it: &'a Reservation, placement: &'a Placement, peers: &'a [ReservationId]) -> Self {
+        let (id, attempt, dev_box, request) = (it.id(), it.attempt, &it.dev_box, Some(&it.request));
+        let (keys, home_claim, shared_claim) = Default::default();
+        Self { id, attempt, dev_box, request, placement, keys, peers, home_claim, shared_claim }
     }
 
     fn pod_name(&self) -> String {
-        self.reservation.pod_name()
+        let group = self.request.and_then(|request| request.group.as_ref());
+        self.dev_box.pod_name(self.id, group.map_or(0, |group| group.rank))
     }
 
     /// In order of rank.
     fn peer_pod_names(&self) -> Vec<String> {
-        let name = |(peer, rank)| self.reservation.peer_pod_name(peer, rank);
+        let name = |(peer, rank)| self.dev_box.pod_name(peer, rank);
         self.peers.iter().zip(0..).map(name).collect()
     }
 
     /// Has the full ID and the attempt, so that no pod ever mounts the keys of an earlier one.
     fn secret_name(&self) -> String {
-        format!("gpu-dev-{}-{}", self.id(), self.reservation.attempt)
+        format!("gpu-dev-{}-{}", self.id, self.attempt)
     }
 
     /// The name of the Secret and the NetworkPolicy that its group shares.
@@ -130,16 +141,16 @@ impl Spec<'_> {
     }
 
     fn rank(&self) -> Option<usize> {
-        self.peers.iter().position(|peer| peer == self.id())
+        self.peers.iter().position(|peer| peer == self.id)
     }
 
     /// On each of its objects; as a selector, they match its pod alone.
-    fn labels(&self) -> Value {
-        json!({
-            "app": "gpu-dev-pod",
-            "reservation": self.pod_name(),
-            RESERVATION_LABEL: self.id(),
-            ATTEMPT_LABEL: self.reservation.attempt.to_string(),
-        })
+    fn labels(&self) -> Option<BTreeMap<String, String>> {
+        map([
+            ("app", "gpu-dev-pod"),
+            ("reservation", &self.pod_name()),
+            (RESERVATION_LABEL, self.id.as_str()),
+            (ATTEMPT_LABEL, &self.attempt.to_string()),
+        ])
     }
 }

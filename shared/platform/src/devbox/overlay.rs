@@ -8,7 +8,8 @@ use gpuslice_core::yaml;
 use k8s_openapi::api::core::v1::{PodTemplateSpec, Toleration};
 use serde_json::Value;
 
-use super::pod::{TOOLKIT, no_gpus};
+use super::pod::TOOLKIT;
+use crate::manifest::no_gpus;
 use crate::objects::BOX_CONTAINER;
 
 const PLACEMENT: &str = "gpuslice chooses the node and the resources";
@@ -203,7 +204,7 @@ fn hide_gpus_from_helpers(template: &mut Value) {
     for list in ["/spec/containers", "/spec/initContainers"] {
         let containers = template.pointer_mut(list).and_then(Value::as_array_mut);
         for helper in containers.into_iter().flatten().filter(|c| c["name"] != BOX_CONTAINER) {
-            let mut variables = Value::Array(vec![no_gpus()]);
+            let mut variables = serde_json::json!([no_gpus()]);
             if helper["env"].is_array() {
                 merge(&mut variables, &helper["env"], "env");
             }

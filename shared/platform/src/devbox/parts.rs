@@ -2,11 +2,20 @@
 
 use std::ops::RangeInclusive;
 
+use k8s_openapi::api::core::v1::{Secret, Service, ServicePort, ServiceSpec};
+use k8s_openapi::api::networking::v1::{
+    NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyIngressRule, NetworkPolicyPeer,
+    NetworkPolicyPort, NetworkPolicySpec,
+};
+use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Value, json};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
 
 use super::{MASTER_PORT, MULTINODE_LABEL, SSH_PORT, Spec};
+use crate::manifest::{default, map, named, some, strings};
 use crate::ports::{Fault, Kind, Result};
 
 /// Where a group's boxes get their ephemeral ports, which they open to each other.
@@ -21,32 +30,33 @@ pub struct Part {
 }
 
 impl Part {
-    pub fn new(kind: Kind, kind_name: &str, name: String, mut object: Value) -> Self {
-        object["apiVersion"] = kind.api_version.into();
-        object["kind"] = kind_name.into();
-        object["metadata"]["name"] = name.into();
-        Self { kind, object }
+    pub fn new(kind: Kind, object: impl serde::Serialize) -> Self {
+        Self { kind, object: json!(object) }
     }
 }
 
 /// Only for a box on the host network, which needs a port that no other box on its node has.
 /// Kubernetes allots one to this Service, and the gateway reads it there.
 pub fn host_port_service(spec: Spec<'_>) -> Part {
-    let mut part = service(spec, format!("{}-ssh", spec.pod_name()), "ssh", SSH_PORT);
-    part.object["spec"]["type"] = "NodePort".into();
-    part.object["spec"]["externalTrafficPolicy"] = "Local".into();
-    part
+    let mut service = service_spec(spec, "ssh", SSH_PORT);
+    (service.type_, service.external_traffic_policy) = (some("NodePort"), some("Local"));
+    service_part(format!("{}-ssh", spec.pod_name()), service)
 }
 
 /// EKS's policy engine needs a Service's port to equal the container's.
-fn service(spec: Spec<'_>, name: String, port_name: &str, port: u16) -> Part {
-    let object = json!({ "spec": {
-        "selector": spec.labels(),
-        "ports": [{ "name": port_name, "port": port, "targetPort": port }],
+fn service_spec(spec: Spec<'_>, port_name: &str, port: u16) -> ServiceSpec {
+    let (port, target_port) = (port.into(), Some(IntOrString::Int(port.into())));
+    ServiceSpec {
+        selector: spec.labels(),
+        ports: some([ServicePort { name: some(port_name), port, target_port, ..default() }]),
         // The members of a group must find each other before they are ready.
-        "publishNotReadyAddresses": true,
-    }});
-    Part::new(Kind::SERVICE, "Service", name, object)
+        publish_not_ready_addresses: Some(true),
+        ..default()
+    }
+}
+
+fn service_part(name: String, spec: ServiceSpec) -> Part {
+    Part::new(Kind::SERVICE, Service { metadata: named(name), spec: Some(spec), status: None })
 }
 
 pub fn headless_name(pod: &str) -> String {
@@ -57,45 +67,54 @@ pub fn claim_name(spec: Spec<'_>, index: usize) -> String {
     format!("{}-gpus-{index}", spec.secret_name())
 }
 
-pub fn claims(spec: Spec<'_>, claim_specs: Vec<Value>) -> impl Iterator<Item = Part> {
+pub fn claims(spec: Spec<'_>, claim_specs: Vec<ResourceClaimSpec>) -> impl Iterator<Item = Part> {
     claim_specs.into_iter().enumerate().map(move |(index, claim)| {
-        let object = json!({ "spec": claim });
-        Part::new(Kind::RESOURCE_CLAIM, "ResourceClaim", claim_name(spec, index), object)
+        let metadata = named(claim_name(spec, index));
+        Part::new(Kind::RESOURCE_CLAIM, ResourceClaim { metadata, spec: claim, status: None })
     })
 }
 
 /// A member's own name in DNS and, from rank 0, what the whole group shares.
 pub fn of_group(spec: Spec<'_>) -> Result<Vec<Part>> {
     let Some(name) = spec.group_name() else { return Ok(Vec::new()) };
-    let mut headless = service(spec, headless_name(&spec.pod_name()), "master", MASTER_PORT);
-    headless.object["spec"]["clusterIP"] = "None".into();
+    let service =
+        ServiceSpec { cluster_ip: some("None"), ..service_spec(spec, "master", MASTER_PORT) };
+    let headless = service_part(headless_name(&spec.pod_name()), service);
     if spec.rank() != Some(0) {
         return Ok(vec![headless]);
     }
-    let members = json!({ "matchLabels": { MULTINODE_LABEL: spec.id() } });
-    let range = |protocol| json!({ "protocol": protocol, "port": PEER_PORTS.start(), "endPort": PEER_PORTS.end() });
-    let single = |port| json!({ "protocol": "TCP", "port": port });
-    let ports = [single(MASTER_PORT), single(RENDEZVOUS_PORT), range("TCP"), range("UDP")];
-    let policy = json!({ "spec": {
-        "podSelector": members,
-        "policyTypes": ["Ingress", "Egress"],
-        "ingress": [{ "from": [{ "podSelector": members }], "ports": ports }],
-        "egress": [{ "to": [{ "podSelector": members }] }],
-    }});
-    let key = new_key().map_err(|error| Fault::Passing(format!("no group key: {error}")))?;
-    Ok(vec![
-        headless,
-        Part::new(Kind::NETWORK_POLICY, "NetworkPolicy", name.clone(), policy),
-        Part::new(Kind::SECRET, "Secret", name, json!({ "stringData": key })),
-    ])
+    let key = new_key(&name).map_err(|error| Fault::Transient(format!("no group key: {error}")))?;
+    let policy = NetworkPolicy { metadata: named(name), spec: Some(group_policy(spec)) };
+    Ok(vec![headless, Part::new(Kind::NETWORK_POLICY, policy), Part::new(Kind::SECRET, key)])
 }
 
-fn new_key() -> anyhow::Result<Value> {
+/// Opens the ports that a distributed job needs between the members of one group.
+fn group_policy(spec: Spec<'_>) -> NetworkPolicySpec {
+    let members =
+        LabelSelector { match_labels: map([(MULTINODE_LABEL, spec.id.as_str())]), ..default() };
+    let peers = some([NetworkPolicyPeer { pod_selector: some(members.clone()), ..default() }]);
+    let port = |protocol: &str, port: u16, end_port: Option<u16>| NetworkPolicyPort {
+        protocol: some(protocol),
+        port: Some(IntOrString::Int(port.into())),
+        end_port: end_port.map(i32::from),
+    };
+    let range = |protocol| port(protocol, *PEER_PORTS.start(), Some(*PEER_PORTS.end()));
+    let single = |number| port("TCP", number, None);
+    let ports = some([single(MASTER_PORT), single(RENDEZVOUS_PORT), range("TCP"), range("UDP")]);
+    NetworkPolicySpec {
+        pod_selector: some(members),
+        policy_types: strings(["Ingress", "Egress"]),
+        ingress: some([NetworkPolicyIngressRule { from: peers.clone(), ports }]),
+        egress: some([NetworkPolicyEgressRule { to: peers, ports: None }]),
+    }
+}
+
+fn new_key(name: &str) -> anyhow::Result<Secret> {
     let mut seed = [0; 32];
     getrandom::fill(&mut seed)?;
     let key = PrivateKey::from(Ed25519Keypair::from_seed(&seed));
-    Ok(json!({
-        "key": key.to_openssh(LineEnding::LF)?.as_str(),
-        "key.pub": key.public_key().to_openssh()? + "\n",
-    }))
+    let (private, public) =
+        (key.to_openssh(LineEnding::LF)?, key.public_key().to_openssh()? + "\n");
+    let string_data = map([("key", private.as_str()), ("key.pub", &public)]);
+    Ok(Secret { metadata: named(name), string_data, ..default() })
 }

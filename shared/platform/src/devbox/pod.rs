@@ -1,10 +1,14 @@
 //! The pod of a box.
 
 use gpuslice_core::plan::Grant;
-use serde_json::{Map, Value, json};
+use gpuslice_core::reservation::Options;
+use k8s_openapi::api::core::v1::*;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde_json::{Value, json};
 
 use super::parts::{PEER_PORTS, claim_name, headless_name};
 use super::{HOST_PEER_PORT, MASTER_PORT, MULTINODE_LABEL, Spec, Template};
+use crate::manifest::*;
 use crate::objects::BOX_CONTAINER;
 use crate::ports::{Fault, Result};
 
@@ -17,6 +21,11 @@ pub const TOOLKIT_CONTAINER: &str = "gpuslice-toolkit";
 pub const WORKSPACE_CONTAINER: &str = "gpuslice-workspace";
 const SCRIPTS: &str = "/etc/gpuslice/box";
 const STATE: &str = "/run/gpuslice";
+/// Keeps autoscalers from moving a box, which would end it.
+const NO_EVICTION: [(&str, &str); 2] = [
+    ("karpenter.sh/do-not-disrupt", "true"),
+    ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
+];
 const SHM_MIB: u64 = 8192;
 /// Libraries size their thread pools by the node's cores unless these say otherwise.
 const THREAD_VARIABLES: [&str; 4] =
@@ -24,9 +33,6 @@ const THREAD_VARIABLES: [&str; 4] =
 /// Builds run this many compilers at once, and each may need [`COMPILER_MIB`] of memory.
 const JOB_VARIABLES: [&str; 2] = ["MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"];
 const COMPILER_MIB: u64 = 4096;
-
-/// A volume of the box: its name, where it is mounted, and its source.
-type Volume = (&'static str, &'static str, Value);
 
 impl Template {
     /// The pod, behind its gate. `claims` is how many ResourceClaims it has.
@@ -36,125 +42,81 @@ impl Template {
                 "no dev image is configured; ask the operator to set GPUSLICE_IMAGE".into(),
             )
         })?;
-        let request = &spec.reservation.request;
-        let own_image = request.options.image.as_deref().filter(|image| *image != default_image);
-        let volumes = volumes(spec, own_image.is_some());
-        let mut container = self.container(spec, own_image.unwrap_or(default_image), &volumes);
-        let sources = volumes.into_iter().map(|(name, _, mut source)| {
-            source["name"] = name.into();
-            source
-        });
-        let node = json!({
-            "key": "metadata.name", "operator": "In", "values": [spec.placement.node],
-        });
-        let mut pod = json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {
-                "name": spec.pod_name(),
-                "labels": spec.labels(),
-                "annotations": {
-                    "gpu-dev-user-id": request.user,
-                    "karpenter.sh/do-not-disrupt": "true",
-                    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-                },
-            },
-            "spec": {
-                "schedulingGates": [{ "name": GATE }],
-                "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": {
-                    "nodeSelectorTerms": [{ "matchFields": [node] }],
-                }}},
-                "tolerations": self.tolerations,
-                "restartPolicy": "Always",
-                "terminationGracePeriodSeconds": self.grace.as_secs().max(1),
-                "serviceAccountName": "gpu-dev-pod-sa",
-                "automountServiceAccountToken": false,
-                "enableServiceLinks": false,
-                "securityContext": { "seccompProfile": { "type": "RuntimeDefault" } },
-                "volumes": Value::from_iter(sources),
-            },
-        });
-        if let Some(claim) = spec.home_claim {
-            pod["metadata"]["annotations"]["gpu-dev-volume-id"] = claim.into();
+        let options = spec.request.map(|request| request.options.clone()).unwrap_or_default();
+        let own_image = options.image.as_deref().filter(|image| *image != default_image);
+        let (volumes, mounts) = volumes(spec, own_image.is_some()).into_iter().unzip();
+        let image = own_image.unwrap_or(default_image);
+        let mut container =
+            Container { volume_mounts: Some(mounts), ..box_container(image, &options) };
+        container.env = Some(self.variables(spec));
+
+        let mut metadata = named(spec.pod_name());
+        metadata.labels = spec.labels();
+        let leader = spec.peers.first().map(|leader| (MULTINODE_LABEL.into(), leader.to_string()));
+        metadata.labels.get_or_insert_default().extend(leader);
+        let user = spec.request.map(|request| ("gpu-dev-user-id", &*request.user));
+        let volume = spec.home_claim.map(|claim| ("gpu-dev-volume-id", claim));
+        metadata.annotations = map(NO_EVICTION.into_iter().chain(user).chain(volume));
+
+        let seccomp_profile = Some(SeccompProfile { type_: "RuntimeDefault".into(), ..default() });
+        let node = requirement("metadata.name", "In", Some(&spec.placement.node));
+        let mut pod = PodSpec {
+            scheduling_gates: some([PodSchedulingGate { name: GATE.into() }]),
+            affinity: on_nodes(NodeSelectorTerm { match_fields: some([node]), ..default() }),
+            tolerations: Some(self.tolerations.clone()),
+            restart_policy: some("Always"),
+            termination_grace_period_seconds: Some(self.grace.as_secs().max(1).cast_signed()),
+            service_account_name: some("gpu-dev-pod-sa"),
+            automount_service_account_token: Some(false),
+            enable_service_links: Some(false),
+            security_context: Some(PodSecurityContext { seccomp_profile, ..default() }),
+            volumes: Some(volumes),
+            init_containers: own_image.map(|image| adapters(default_image, image)),
+            ..default()
+        };
+        let mut resources = resources(spec);
+        for index in 0..claims {
+            let (name, resource_claim_name) =
+                (format!("gpus-{index}"), some(claim_name(spec, index)));
+            let used = ResourceClaim { name: name.clone(), request: None };
+            resources.claims.get_or_insert_default().push(used);
+            let claim = PodResourceClaim { name, resource_claim_name, ..default() };
+            pod.resource_claims.get_or_insert_default().push(claim);
         }
-        if let Some(image) = own_image {
-            pod["spec"]["initContainers"] = adapters(default_image, image);
-        }
-        if claims > 0 {
-            let alias = |index| format!("gpus-{index}");
-            container["resources"]["claims"] =
-                (0..claims).map(|index| json!({ "name": alias(index) })).collect();
-            pod["spec"]["resourceClaims"] = (0..claims)
-                .map(|index| json!({ "name": alias(index), "resourceClaimName": claim_name(spec, index) }))
-                .collect();
-        }
-        if let Some(leader) = spec.peers.first() {
-            pod["metadata"]["labels"][MULTINODE_LABEL] = leader.as_str().into();
-        }
+        container.resources = Some(resources);
         if self.on_host_network(spec) {
-            pod["spec"]["hostNetwork"] = true.into();
-            pod["spec"]["dnsPolicy"] = "ClusterFirstWithHostNet".into();
-            if !spec.peers.is_empty() {
-                // The only fixed ports. Declared, they keep the scheduler from doubling them up.
-                let port = |port| json!({ "containerPort": port, "hostPort": port });
-                container["ports"] = [HOST_PEER_PORT, MASTER_PORT].map(port).into();
-            }
+            (pod.host_network, pod.dns_policy) = (Some(true), some("ClusterFirstWithHostNet"));
+            // Declaring a group's fixed ports keeps the scheduler from putting two on one node.
+            let port = |it| ContainerPort { container_port: it, host_port: Some(it), ..default() };
+            let ports = [HOST_PEER_PORT, MASTER_PORT].map(i32::from).map(port);
+            container.ports = (!spec.peers.is_empty()).then(|| ports.into());
         } else if !spec.peers.is_empty() {
-            let range = format!("{} {}", PEER_PORTS.start(), PEER_PORTS.end());
-            pod["spec"]["securityContext"]["sysctls"] =
-                json!([{ "name": "net.ipv4.ip_local_port_range", "value": range }]);
+            let value = format!("{} {}", PEER_PORTS.start(), PEER_PORTS.end());
+            let range = Sysctl { name: "net.ipv4.ip_local_port_range".into(), value };
+            pod.security_context.get_or_insert_default().sysctls = some([range]);
         }
-        pod["spec"]["containers"] = Value::Array(vec![container]);
+        pod.containers.push(container);
+        let mut pod = json!(Pod { metadata, spec: Some(pod), status: None });
         self.overlay.apply(&mut pod);
         Ok(pod)
     }
 
-    fn container(&self, spec: Spec<'_>, image: &str, volumes: &[Volume]) -> Value {
-        let ready = format!("{SCRIPTS}/ready.sh");
-        let start = format!("{SCRIPTS}/start.sh");
-        let mut container = json!({
-            "name": BOX_CONTAINER,
-            "image": image,
-            "env": self.variables(spec),
-            "resources": resources(spec),
-            "securityContext": unprivileged_root(),
-            "volumeMounts": Value::from_iter(volumes.iter().map(|(name, path, _)| mount(name, path))),
-            // The passes give up on a slow start; the kubelet should not do so first.
-            "startupProbe": {
-                "exec": { "command": [ready, "first"] },
-                "periodSeconds": 1, "timeoutSeconds": 20, "failureThreshold": 3600,
-            },
-            "readinessProbe": {
-                "exec": { "command": [ready] }, "periodSeconds": 10, "timeoutSeconds": 20,
-            },
-        });
-        let options = &spec.reservation.request.options;
-        if options.preserve_entrypoint && options.image.is_some() {
-            container["lifecycle"] =
-                json!({ "postStart": { "exec": { "command": [start, "beside"] } } });
-            // Many images' command is a shell, which would exit at once without a terminal.
-            container["stdin"] = true.into();
-            container["tty"] = true.into();
-        } else {
-            container["command"] = json!([start]);
-        }
-        container
-    }
-
-    fn variables(&self, spec: Spec<'_>) -> Value {
-        let (request, placement) = (&spec.reservation.request, spec.placement);
+    fn variables(&self, spec: Spec<'_>) -> Vec<EnvVar> {
+        let placement = spec.placement;
         let gpus = if placement.grant == Grant::Slot { 0 } else { placement.count };
-        let mut variables = vec![
-            variable("GPU_DEV_USER_ID", &request.user),
-            variable("GPU_DEV_RESERVATION_ID", &request.id),
-            variable("GPU_DEV_GITHUB_USER", &request.github_user),
-            variable("GPU_DEV_GPU_TYPE", &request.ask.sku),
-            variable("GPU_DEV_GPU_COUNT", gpus),
-            variable("GPU_DEV_RECREATE_ENV", request.options.recreate_env),
-            variable("GPU_DEV_FAST_CACHE", request.options.fast_cache),
-            variable("AWS_ROLE_SESSION_NAME", &request.user),
-        ];
-        variables.extend(request.options.git_ref.iter().map(|name| variable("GPU_DEV_REF", name)));
+        let mut variables =
+            vec![variable("GPU_DEV_RESERVATION_ID", spec.id), variable("GPU_DEV_GPU_COUNT", gpus)];
+        if let Some(request) = spec.request {
+            variables.extend([
+                variable("GPU_DEV_USER_ID", &request.user),
+                variable("GPU_DEV_GITHUB_USER", &request.github_user),
+                variable("GPU_DEV_GPU_TYPE", &request.ask.sku),
+                variable("GPU_DEV_RECREATE_ENV", request.options.recreate_env),
+                variable("GPU_DEV_FAST_CACHE", request.options.fast_cache),
+                variable("AWS_ROLE_SESSION_NAME", &request.user),
+            ]);
+            variables.extend(request.options.git_ref.iter().map(|it| variable("GPU_DEV_REF", it)));
+        }
         let threads = (placement.cpu_limit_millis / 1000).max(1);
         variables.extend(THREAD_VARIABLES.map(|name| variable(name, threads)));
         let jobs =
@@ -182,116 +144,128 @@ impl Template {
                 variable("OMPI_MCA_btl_tcp_port_range_v4", PEER_PORTS.len() - 1),
             ]);
         }
-        variables.into()
+        variables
     }
 }
 
-/// Kubernetes expands `$(NAME)` in a value, and turns `$$` into `$`.
-fn variable(name: &str, value: impl ToString) -> Value {
-    json!({ "name": name, "value": value.to_string().replace('$', "$$") })
+fn box_container(image: &str, options: &Options) -> Container {
+    let (ready, start) = (format!("{SCRIPTS}/ready.sh"), format!("{SCRIPTS}/start.sh"));
+    let exec = |command: &[&str]| Some(ExecAction { command: strings(command.iter().copied()) });
+    let probe = |command: &[&str], period: i32| Probe {
+        exec: exec(command),
+        period_seconds: Some(period),
+        timeout_seconds: Some(20),
+        ..default()
+    };
+    let mut container = Container {
+        // The passes give up on a slow start, and the kubelet should not do so first.
+        startup_probe: Some(Probe {
+            failure_threshold: Some(3600),
+            ..probe(&[&ready, "first"], 1)
+        }),
+        readiness_probe: Some(probe(&[&ready], 10)),
+        ..root_container(BOX_CONTAINER, image)
+    };
+    if options.preserve_entrypoint && options.image.is_some() {
+        let post_start = Some(LifecycleHandler { exec: exec(&[&start, "beside"]), ..default() });
+        container.lifecycle = Some(Lifecycle { post_start, ..default() });
+        // Many images' command is a shell, which would exit at once without a terminal.
+        (container.stdin, container.tty) = (Some(true), Some(true));
+    } else {
+        container.command = some([start]);
+    }
+    container
 }
 
-/// CUDA images ask NVIDIA's runtime for every GPU of the node, unless told otherwise.
-pub fn no_gpus() -> Value {
-    variable("NVIDIA_VISIBLE_DEVICES", "void")
+/// sshd and sudo need root, whatever the image's user is. They need not forge packets or devices.
+fn root_container(name: &str, image: &str) -> Container {
+    let capabilities = Some(Capabilities { drop: strings(["NET_RAW", "MKNOD"]), add: None });
+    let (run_as_user, run_as_group) = (Some(0), Some(0));
+    let security = SecurityContext { run_as_user, run_as_group, capabilities, ..default() };
+    Container {
+        name: name.into(),
+        image: some(image),
+        security_context: some(security),
+        ..default()
+    }
 }
 
-/// sshd and sudo need root, whatever the image's user is. Forging packets and devices does not.
-fn unprivileged_root() -> Value {
-    json!({ "runAsUser": 0, "runAsGroup": 0, "capabilities": { "drop": ["NET_RAW", "MKNOD"] } })
-}
-
-fn mount(name: &str, path: &str) -> Value {
-    json!({ "name": name, "mountPath": path })
-}
-
-fn resources(spec: Spec<'_>) -> Value {
-    let placement = spec.placement;
+fn resources(Spec { placement, .. }: Spec<'_>) -> ResourceRequirements {
     let needs = placement.requests;
-    let mut devices = Map::new();
+    let mut fixed = vec![
+        ("vpc.amazonaws.com/efa", needs.efa_cards.into(), ""),
+        ("hugepages-2Mi", needs.hugepages_mib, "Mi"),
+        // With this limit, the box that fills its node's disk is the one that is evicted.
+        ("ephemeral-storage", needs.scratch_mib, "Mi"),
+    ];
+    fixed.retain(|(_, amount, _)| *amount > 0);
     if let Grant::Resource(resource) = &placement.grant {
-        devices.insert(resource.clone(), placement.count.to_string().into());
-    }
-    if needs.efa_cards > 0 {
-        devices.insert("vpc.amazonaws.com/efa".into(), needs.efa_cards.to_string().into());
-    }
-    if needs.hugepages_mib > 0 {
-        devices.insert("hugepages-2Mi".into(), format!("{}Mi", needs.hugepages_mib).into());
-    }
-    // A box that fills its node's disk is then the one that is evicted.
-    if needs.scratch_mib > 0 {
-        devices.insert("ephemeral-storage".into(), format!("{}Mi", needs.scratch_mib).into());
+        fixed.push((resource, placement.count.into(), ""));
     }
     let with = |cpu_millis: u64, memory_mib: u64| {
-        let mut all = devices.clone();
-        all.insert("cpu".into(), format!("{cpu_millis}m").into());
-        all.insert("memory".into(), format!("{memory_mib}Mi").into());
-        all
+        let all =
+            fixed.iter().copied().chain([("cpu", cpu_millis, "m"), ("memory", memory_mib, "Mi")]);
+        quantities(all.map(|(name, amount, unit)| (name, format!("{amount}{unit}"))))
     };
-    json!({
-        "requests": with(needs.cpu_millis, needs.memory_mib),
-        "limits": with(placement.cpu_limit_millis, placement.memory_limit_mib),
-    })
+    let limits = with(placement.cpu_limit_millis, placement.memory_limit_mib);
+    ResourceRequirements {
+        requests: with(needs.cpu_millis, needs.memory_mib),
+        limits,
+        claims: None,
+    }
 }
 
-fn volumes(spec: Spec<'_>, own_image: bool) -> Vec<Volume> {
-    let scratch = || json!({ "emptyDir": {} });
-    let claim = |name: &str| json!({ "persistentVolumeClaim": { "claimName": name } });
-    let secret = |name: String| json!({ "secret": { "secretName": name, "defaultMode": 0o555 } });
+fn volumes(spec: Spec<'_>, own_image: bool) -> Vec<(Volume, VolumeMount)> {
+    let empty_dir = |medium: Option<&str>, size_limit| Volume {
+        empty_dir: Some(EmptyDirVolumeSource { medium: medium.map(String::from), size_limit }),
+        ..default()
+    };
+    let scratch = || empty_dir(None, None);
+    let secret = |name: String| {
+        let (secret_name, default_mode) = (Some(name), Some(0o555));
+        Volume {
+            secret: Some(SecretVolumeSource { secret_name, default_mode, ..default() }),
+            ..default()
+        }
+    };
     // Shared memory counts against the limit, and must leave room for the container to restart.
-    let shm_size = format!("{}Mi", SHM_MIB.min(spec.placement.memory_limit_mib / 2));
-    let mut volumes = vec![
-        ("gpuslice-box", SCRIPTS, secret(spec.secret_name())),
-        ("gpuslice-state", STATE, scratch()),
-        ("gpuslice-home", "/home/dev", spec.home_claim.map_or_else(scratch, claim)),
-        ("workspace", "/workspace", scratch()),
-        ("shm", "/dev/shm", json!({ "emptyDir": { "medium": "Memory", "sizeLimit": shm_size } })),
+    let shm_size = Quantity(format!("{}Mi", SHM_MIB.min(spec.placement.memory_limit_mib / 2)));
+    let pages =
+        (spec.placement.requests.hugepages_mib > 0).then(|| empty_dir(Some("HugePages"), None));
+    let volumes = [
+        ("gpuslice-box", SCRIPTS, Some(secret(spec.secret_name()))),
+        ("gpuslice-state", STATE, Some(scratch())),
+        ("gpuslice-home", "/home/dev", Some(spec.home_claim.map_or_else(scratch, claimed_volume))),
+        ("workspace", "/workspace", Some(scratch())),
+        ("shm", "/dev/shm", Some(empty_dir(Some("Memory"), Some(shm_size)))),
+        ("gpuslice-shared", "/shared-personal", spec.shared_claim.map(claimed_volume)),
+        ("gpuslice-group", "/etc/gpuslice/group", spec.group_name().map(secret)),
+        ("gpuslice-hugepages", "/dev/hugepages", pages),
+        ("gpuslice-toolkit", TOOLKIT, own_image.then(scratch)),
     ];
-    if let Some(name) = spec.shared_claim {
-        volumes.push(("gpuslice-shared", "/shared-personal", claim(name)));
-    }
-    if let Some(name) = spec.group_name() {
-        volumes.push(("gpuslice-group", "/etc/gpuslice/group", secret(name)));
-    }
-    if spec.placement.requests.hugepages_mib > 0 {
-        let pages = json!({ "emptyDir": { "medium": "HugePages" } });
-        volumes.push(("gpuslice-hugepages", "/dev/hugepages", pages));
-    }
-    if own_image {
-        volumes.push(("gpuslice-toolkit", TOOLKIT, scratch()));
-    }
-    volumes
+    let mounted = |(name, path, source): (&str, _, Option<Volume>)| {
+        Some((Volume { name: name.into(), ..source? }, mount(name, path)))
+    };
+    volumes.into_iter().filter_map(mounted).collect()
 }
 
-/// The init containers that fit a user's own image out as a box.
-fn adapters(default_image: &str, image: &str) -> Value {
-    let step = |name: &str, image: &str, command: Value, mounts: Vec<Value>| {
-        json!({
-            "name": name,
-            "image": image,
-            "command": command,
-            "env": [no_gpus()],
-            "securityContext": unprivileged_root(),
-            "volumeMounts": mounts,
-        })
+/// The init containers that turn a user's own image into a box.
+fn adapters(default_image: &str, image: &str) -> Vec<Container> {
+    let (cp, tools) = (format!("{TOOLKIT}/bin/cp"), format!("{TOOLKIT}/."));
+    let copy_toolkit = Container {
+        command: strings([&*cp, "-a", &tools, "/mnt/toolkit"]),
+        volume_mounts: some([mount("gpuslice-toolkit", "/mnt/toolkit")]),
+        ..root_container(TOOLKIT_CONTAINER, default_image)
     };
-    json!([
-        step(
-            TOOLKIT_CONTAINER,
-            default_image,
-            json!([format!("{TOOLKIT}/bin/cp"), "-a", format!("{TOOLKIT}/."), "/mnt/toolkit"]),
-            vec![mount("gpuslice-toolkit", "/mnt/toolkit")],
-        ),
-        step(
-            WORKSPACE_CONTAINER,
-            image,
-            json!([format!("{SCRIPTS}/keep-workspace.sh")]),
-            vec![
-                mount("gpuslice-toolkit", TOOLKIT),
-                mount("gpuslice-box", SCRIPTS),
-                mount("gpuslice-state", STATE),
-                mount("workspace", "/mnt/gpuslice-workspace"),
-            ],
-        ),
-    ])
+    let keep_workspace = Container {
+        command: some([format!("{SCRIPTS}/keep-workspace.sh")]),
+        volume_mounts: some([
+            mount("gpuslice-toolkit", TOOLKIT),
+            mount("gpuslice-box", SCRIPTS),
+            mount("gpuslice-state", STATE),
+            mount("workspace", "/mnt/gpuslice-workspace"),
+        ]),
+        ..root_container(WORKSPACE_CONTAINER, image)
+    };
+    [copy_toolkit, keep_workspace].map(|it| Container { env: some([no_gpus()]), ..it }).into()
 }

@@ -1,15 +1,16 @@
 //! The Secret that a box follows: its scripts, and the files that they read.
 
 use gpuslice_core::catalog::DeviceKind;
-use gpuslice_core::reservation::Ports;
-use gpuslice_core::time::spoken;
-use serde_json::{Value, json};
+use gpuslice_core::reservation::{Ports, Request};
+use gpuslice_core::time::humanize;
+use k8s_openapi::api::core::v1::Secret;
 
 use super::parts::Part;
 use super::{HOST_PEER_PORT, Spec, Template};
+use crate::manifest::{default, map, named};
 use crate::ports::Kind;
 
-/// On the Secret and the pod: the revision of the `Setup` that was last written.
+/// On the Secret and the pod: the revision of the `BoxConfig` that was last written.
 pub const REVISION: &str = "gpuslice/revision";
 /// On the Secret: `true` while it has Jupyter on.
 pub const JUPYTER_ON: &str = "gpuslice/jupyter";
@@ -39,38 +40,34 @@ impl Template {
             false => (ports.ssh.to_string(), ports.ssh),
         };
         let mut secret = changing_files(spec, ports);
-        let files = &mut secret["stringData"];
-        files["ssh_ports"] = format!("{ssh_ports}\n").into();
-        files["peer_port"] = format!("{peer_port}\n").into();
-        files["message"] = login_message(spec).into();
-        for (name, text) in SCRIPTS {
-            files[name] = text.into();
-        }
-        Part::new(Kind::SECRET, "Secret", spec.secret_name(), secret)
+        let (ssh_ports, peer_port) = (format!("{ssh_ports}\n"), format!("{peer_port}\n"));
+        let message = spec.request.map(|it| login_message(spec, it)).unwrap_or_default();
+        let files = [("ssh_ports", &*ssh_ports), ("peer_port", &peer_port), ("message", &message)];
+        let files = map(files.into_iter().chain(SCRIPTS)).unwrap_or_default();
+        secret.string_data.get_or_insert_default().extend(files);
+        Part::new(Kind::SECRET, secret)
     }
 }
 
-/// What `reservation.wanted` decides of the Secret, in the form of a patch.
-pub(super) fn changing_files(spec: Spec<'_>, ports: Ports) -> Value {
-    let wanted = &spec.reservation.wanted;
+/// What `dev_box.wanted` decides of the Secret, in the form of a patch.
+pub(super) fn changing_files(spec: Spec<'_>, ports: Ports) -> Secret {
+    let wanted = &spec.dev_box.wanted;
     let expires = wanted.expires.map(|end| end.secs().to_string());
     let jupyter = ports.jupyter.map(|port| format!("{port} http://localhost:{port}"));
-    json!({
-        "metadata": { "annotations": {
-            REVISION: wanted.revision.to_string(),
-            JUPYTER_ON: jupyter.is_some().to_string(),
-        }},
-        "stringData": {
-            "authorized_keys": spec.keys.join("\n") + "\n",
-            "expires": expires.unwrap_or_default() + "\n",
-            "jupyter": jupyter.unwrap_or_default() + "\n",
-        },
-    })
+    let mut metadata = named(spec.secret_name());
+    let (revision, jupyter_on) = (wanted.revision.to_string(), jupyter.is_some().to_string());
+    metadata.annotations = map([(REVISION, &*revision), (JUPYTER_ON, &jupyter_on)]);
+    let string_data = map([
+        ("authorized_keys", &*(spec.keys.join("\n") + "\n")),
+        ("expires", &(expires.unwrap_or_default() + "\n")),
+        ("jupyter", &(jupyter.unwrap_or_default() + "\n")),
+    ]);
+    Secret { metadata, string_data, ..default() }
 }
 
 /// The box adds the end time. None of this is a user's text, which could drive a terminal.
-fn login_message(spec: Spec<'_>) -> String {
-    let (ask, placement) = (&spec.reservation.request.ask, spec.placement);
+fn login_message(spec: Spec<'_>, Request { ask, .. }: &Request) -> String {
+    let placement = spec.placement;
     let devices = match &placement.kind {
         DeviceKind::Gpu => format!("{} x {}", placement.count, ask.sku),
         DeviceKind::Slice(profile) => format!("{} x {} (MIG {profile})", placement.count, ask.sku),
@@ -78,8 +75,8 @@ fn login_message(spec: Spec<'_>) -> String {
     };
     let mut lines = vec![format!(
         "Reservation {}, made for {}: {devices}, up to {:.1} vCPUs and {:.1} GiB of memory.",
-        spec.id().short(),
-        spoken(ask.duration),
+        spec.id.short(),
+        humanize(ask.duration),
         placement.cpu_limit_millis as f64 / 1000.0,
         placement.memory_limit_mib as f64 / 1024.0,
     )];
@@ -93,7 +90,7 @@ fn login_message(spec: Spec<'_>) -> String {
     });
     lines.push(format!(
         "After `gpuslice setup` on your machine, ssh, rsync and editors know this box as {}.",
-        spec.id().pod_name()
+        spec.id.pod_name()
     ));
     lines.join("\n") + "\n"
 }

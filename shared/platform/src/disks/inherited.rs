@@ -1,9 +1,15 @@
 //! Wraps EBS volumes and snapshots that we did not make. Deleting a wrapper deletes nothing in EBS.
 
 use gpuslice_core::disk::{Inherited, InheritedVolume, Mount};
+use k8s_openapi::api::core::v1::{
+    CSIPersistentVolumeSource, NodeSelector, NodeSelectorTerm, ObjectReference, PersistentVolume,
+    PersistentVolumeSpec, VolumeNodeAffinity,
+};
 use serde_json::json;
 
-use super::volumes::{CLAIM, EBS_DRIVER, SNAPSHOT, Volumes, claim, marks};
+use super::volumes::{CLAIM, EBS_DRIVER, SNAPSHOT, Volumes, claim, disk_claim, disk_metadata};
+use crate::inventory::ZONE_LABEL;
+use crate::manifest::{default, named, requirement, some};
 use crate::ports::{Kind, Result};
 
 const VOLUME: Kind = Kind::new("v1", "persistentvolumes");
@@ -28,7 +34,7 @@ impl Volumes<'_> {
             let snapshot = json!({
                 "apiVersion": SNAPSHOT.api_version,
                 "kind": "VolumeSnapshot",
-                "metadata": marks(name, &disk.user, &mount.disk_id, 0),
+                "metadata": disk_metadata(name, &disk.user, &mount.disk_id, 0),
                 "spec": { "source": { "volumeSnapshotContentName": self.wrapper_name(name) } },
             });
             self.cluster.ensure(SNAPSHOT_CONTENT.everywhere(), &content).await?;
@@ -43,28 +49,26 @@ impl Volumes<'_> {
     async fn wrap_volume(&self, user: &str, mount: &Mount, volume: &InheritedVolume) -> Result<()> {
         let name = self.wrapper_name(&mount.claim());
         // With no class, nothing is provisioned for the claim.
-        let mut claim = claim(user, mount, "");
-        claim["spec"]["volumeName"] = name.as_str().into();
-        let zone = json!({
-            "key": "topology.kubernetes.io/zone", "operator": "In", "values": [volume.zone],
-        });
-        let wrapper = json!({
-            "apiVersion": "v1",
-            "kind": "PersistentVolume",
-            "metadata": { "name": name },
-            "spec": {
-                "accessModes": claim["spec"]["accessModes"],
-                "capacity": claim["spec"]["resources"]["requests"],
-                "persistentVolumeReclaimPolicy": "Retain",
-                "claimRef": { "namespace": self.settings.namespace, "name": mount.claim() },
-                "csi": { "driver": EBS_DRIVER, "volumeHandle": volume.id, "fsType": "ext4" },
-                "nodeAffinity": {
-                    "required": { "nodeSelectorTerms": [{ "matchExpressions": [zone] }] },
-                },
-            },
-        });
-        self.cluster.ensure(VOLUME.everywhere(), &wrapper).await?;
-        self.cluster.ensure(self.all(CLAIM), &claim).await.map(drop)
+        let (metadata, mut spec) = disk_claim(user, mount, "");
+        spec.volume_name = Some(name.clone());
+        let match_expressions = some([requirement(ZONE_LABEL, "In", Some(&volume.zone))]);
+        let node_selector_terms = vec![NodeSelectorTerm { match_expressions, ..default() }];
+        let (driver, volume_handle, fs_type) = (EBS_DRIVER.into(), volume.id.clone(), some("ext4"));
+        let namespace = some(&self.settings.namespace);
+        let wrapper = PersistentVolumeSpec {
+            access_modes: spec.access_modes.clone(),
+            capacity: spec.resources.clone().and_then(|resources| resources.requests),
+            persistent_volume_reclaim_policy: some("Retain"),
+            claim_ref: Some(ObjectReference { namespace, name: some(mount.claim()), ..default() }),
+            csi: Some(CSIPersistentVolumeSource { driver, volume_handle, fs_type, ..default() }),
+            node_affinity: Some(VolumeNodeAffinity {
+                required: Some(NodeSelector { node_selector_terms }),
+            }),
+            ..default()
+        };
+        let wrapper = PersistentVolume { metadata: named(name), spec: Some(wrapper), status: None };
+        self.cluster.ensure(VOLUME.everywhere(), &json!(wrapper)).await?;
+        self.cluster.ensure(self.all(CLAIM), &claim(metadata, spec)).await.map(drop)
     }
 
     /// These kinds have no namespace, and two deployments may share a cluster.

@@ -86,7 +86,7 @@ pub async fn all(tables: &dyn Tables, user: &str) -> Result<Vec<Stored>> {
     let turn = directory::turn(tables, user).await?;
     let items = tables.query(Table::Ledger, &scope(user), "").await?;
     if directory::turn(tables, user).await? != turn {
-        return Err(Fault::Passing(format!("the disks of {user} changed while they were read")));
+        return Err(Fault::Transient(format!("the disks of {user} changed while they were read")));
     }
     items.iter().map(Stored::of).collect()
 }
@@ -109,9 +109,9 @@ pub fn change(before: Option<&Stored>, after: Option<&Disk>) -> Vec<Write> {
             Some(stored) => record.when(stored.is_current()),
             None => record.if_new(),
         });
-        let picture = row::picture(disk);
-        if in_place.is_none_or(|stored| row::picture(&stored.disk) != picture) {
-            writes.push(row::key(&disk.user, &disk.name).put(picture));
+        let render = row::render(disk);
+        if in_place.is_none_or(|stored| row::render(&stored.disk) != render) {
+            writes.push(row::key(&disk.user, &disk.name).put(render));
         }
     }
     writes.extend(reindex(BUSY, old, after, busy_entry));
@@ -155,8 +155,8 @@ fn reindex<T: PartialEq + Serialize>(
 }
 
 fn busy_entry(disk: &Disk) -> Option<Busy> {
-    let is_only_held = matches!(disk.state, State::Held { .. }) && !disk.has_litter();
-    (disk.state != State::Idle || disk.has_litter()).then(|| Busy {
+    let is_only_held = matches!(disk.state, State::Held { .. }) && !disk.has_garbage();
+    (disk.state != State::Idle || disk.has_garbage()).then(|| Busy {
         user: disk.user.clone(),
         name: disk.name.clone(),
         claim: disk.claim(),

@@ -2,12 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_core::disk::{Disk, Mount, SnapshotSight, Try, fingerprint};
+use gpuslice_core::disk::{Disk, Mount, SnapshotAttempt, SnapshotState, fingerprint};
 use gpuslice_core::id::ReservationId;
+use k8s_openapi::api::core::v1::{
+    PersistentVolumeClaim, PersistentVolumeClaimSpec, TypedLocalObjectReference,
+    VolumeResourceRequirements,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
-use super::listing::listing_url;
-use crate::objects::{Metadata, slim};
+use super::listing::{lister_name, listing_url};
+use crate::manifest::{default, map, named, quantities, some, strings};
+use crate::objects::{Metadata, parse_object};
 use crate::ports::{Cluster, Collection, Fault, Kind, Result};
 use crate::settings::Settings;
 use crate::wire::excerpt;
@@ -31,7 +37,7 @@ pub struct Volumes<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum VolumeSight {
+pub enum VolumeState {
     NoClaim,
     Unbound,
     /// The name of its PersistentVolume.
@@ -39,7 +45,7 @@ pub enum VolumeSight {
 }
 
 /// A claim or snapshot, with what its marks say. They only tell which record to ask.
-pub struct Marked {
+pub struct DiskObject {
     pub name: String,
     pub user: String,
     pub disk_id: String,
@@ -53,18 +59,20 @@ impl Volumes<'_> {
     pub async fn restore(&self, user: &str, mount: &Mount, node: &str) -> Result<()> {
         let restoring =
             self.settings.restore_storage_class.as_ref().filter(|_| mount.source.is_some());
-        let mut claim = claim(user, mount, restoring.unwrap_or(&self.settings.storage_class));
-        claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"] = node.into();
+        let class = restoring.unwrap_or(&self.settings.storage_class);
+        let (mut metadata, mut spec) = disk_claim(user, mount, class);
+        let selected = ("volume.kubernetes.io/selected-node".into(), node.into());
+        metadata.annotations.get_or_insert_default().extend([selected]);
         if let Some(snapshot) = &mount.source {
             let found = self.cluster.get(self.all(SNAPSHOT), snapshot).await?;
             if found.is_none_or(|found| !found["metadata"]["deletionTimestamp"].is_null()) {
                 return Err(Fault::Refused(lost_snapshot(user, mount, snapshot)));
             }
-            claim["spec"]["dataSource"] = json!({
-                "apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": snapshot,
-            });
+            let (kind, name) = ("VolumeSnapshot".into(), snapshot.clone());
+            let api_group = some("snapshot.storage.k8s.io");
+            spec.data_source = Some(TypedLocalObjectReference { api_group, kind, name });
         }
-        self.cluster.ensure(self.all(CLAIM), &claim).await.map(drop)
+        self.cluster.ensure(self.all(CLAIM), &claim(metadata, spec)).await.map(drop)
     }
 
     /// The name of the user's claim for `/shared-personal`, if the operator offers that.
@@ -78,25 +86,17 @@ impl Volumes<'_> {
     /// Makes that claim, which is never deleted.
     pub async fn share(&self, user: &str) -> Result<()> {
         let Some(name) = self.shared_claim(user) else { return Ok(()) };
-        let claim = json!({
-            "apiVersion": "v1",
-            "kind": "PersistentVolumeClaim",
-            "metadata": { "name": name, "annotations": { USER_ANNOTATION: user } },
-            "spec": {
-                "accessModes": ["ReadWriteMany"],
-                "storageClassName": self.settings.shared_storage_class,
-                // Kubernetes wants a size, which EFS ignores.
-                "resources": { "requests": { "storage": "1Gi" } },
-            },
-        });
-        self.find_or_make(self.all(CLAIM), &claim).await.map(drop)
+        let metadata = ObjectMeta { annotations: map([(USER_ANNOTATION, user)]), ..named(name) };
+        // Kubernetes wants a size, which EFS ignores.
+        let spec = claim_spec("ReadWriteMany", self.settings.shared_storage_class.clone(), 1);
+        self.find_or_make(self.all(CLAIM), &claim(metadata, spec)).await.map(drop)
     }
 
-    pub async fn volume(&self, claim: &str) -> Result<VolumeSight> {
+    pub async fn volume(&self, claim: &str) -> Result<VolumeState> {
         let found = self.cluster.get(self.all(CLAIM), claim).await?;
-        Ok(found.map_or(VolumeSight::NoClaim, |found| match found["spec"]["volumeName"].as_str() {
-            Some(volume) if !volume.is_empty() => VolumeSight::Bound(volume.into()),
-            _ => VolumeSight::Unbound,
+        Ok(found.map_or(VolumeState::NoClaim, |found| match found["spec"]["volumeName"].as_str() {
+            Some(volume) if !volume.is_empty() => VolumeState::Bound(volume.into()),
+            _ => VolumeState::Unbound,
         }))
     }
 
@@ -113,7 +113,8 @@ impl Volumes<'_> {
         Ok(false)
     }
 
-    /// As this PersistentVolume or, under its EBS ID, in-line.
+    /// Whether any node has the volume attached, either as this PersistentVolume or in-line under
+    /// its EBS ID.
     pub async fn is_attached(&self, volume: &str, ebs_id: Option<&str>) -> Result<bool> {
         let attachments = self.cluster.list(ATTACHMENT.everywhere(), None).await?;
         Ok(attachments.iter().map(|attachment| &attachment["spec"]["source"]).any(|source| {
@@ -140,9 +141,9 @@ impl Volumes<'_> {
     }
 
     /// Asks for the snapshot if nobody has, and says how it is getting on.
-    pub async fn snapshot(&self, disk: &Disk, current: &Try) -> Result<SnapshotSight> {
-        let mut metadata = marks(&current.snapshot, &disk.user, &disk.id, disk.serial);
-        metadata["labels"][UNCHECKED_LABEL] = "true".into();
+    pub async fn snapshot(&self, disk: &Disk, current: &SnapshotAttempt) -> Result<SnapshotState> {
+        let mut metadata = disk_metadata(&current.snapshot, &disk.user, &disk.id, disk.serial);
+        metadata.labels.get_or_insert_default().insert(UNCHECKED_LABEL.into(), "true".into());
         let wanted = json!({
             "apiVersion": SNAPSHOT.api_version,
             "kind": "VolumeSnapshot",
@@ -152,7 +153,7 @@ impl Volumes<'_> {
                 "source": { "persistentVolumeClaimName": disk.claim() },
             },
         });
-        let failing = |why: &str| SnapshotSight::Failing(excerpt(why, MAX_ERROR_CHARS));
+        let failing = |why: &str| SnapshotState::Failing(excerpt(why, MAX_ERROR_CHARS));
         let found = match self.find_or_make(self.all(SNAPSHOT), &wanted).await {
             Err(Fault::Denied(why) | Fault::Missing(why)) => return Ok(failing(&why)),
             found => found?,
@@ -161,18 +162,19 @@ impl Volumes<'_> {
         Ok(match status["error"]["message"].as_str() {
             _ if !found["metadata"]["deletionTimestamp"].is_null() => failing("it was deleted"),
             _ if status["readyToUse"] == true => {
-                SnapshotSight::Ready(listing_url(self.settings, &disk.user, &current.snapshot))
+                SnapshotState::Ready(listing_url(self.settings, &disk.user, &current.snapshot))
             }
             // The snapshotter clears an error only once the snapshot is ready. After EBS has taken
             // it, an error is only that of one call that asked how it was getting on.
-            Some(_) if !status["creationTime"].is_null() => SnapshotSight::Pending,
+            Some(_) if !status["creationTime"].is_null() => SnapshotState::Pending,
             Some(why) => failing(why),
-            None => SnapshotSight::Pending,
+            None => SnapshotState::Pending,
         })
     }
 
     pub async fn remove_volume(&self, claim: &str) -> Result<()> {
-        self.remove_lister(claim).await?;
+        // The lister only reads, so there is nothing to wait for, even if its node is lost.
+        self.remove(Kind::POD, &lister_name(claim), Some(0)).await?;
         self.remove(CLAIM, claim, None).await
     }
 
@@ -180,12 +182,12 @@ impl Volumes<'_> {
         self.remove(SNAPSHOT, name, None).await
     }
 
-    pub async fn claims(&self) -> Result<Vec<Marked>> {
-        self.marked(CLAIM, DISK_LABEL).await
+    pub async fn claims(&self) -> Result<Vec<DiskObject>> {
+        self.labelled(CLAIM, DISK_LABEL).await
     }
 
-    pub async fn unchecked_snapshots(&self) -> Result<Vec<Marked>> {
-        match self.marked(SNAPSHOT, UNCHECKED_LABEL).await {
+    pub async fn unchecked_snapshots(&self) -> Result<Vec<DiskObject>> {
+        match self.labelled(SNAPSHOT, UNCHECKED_LABEL).await {
             // A cluster where nobody uses disks needs no snapshot controller.
             Err(Fault::Missing(_)) => Ok(Vec::new()),
             listed => listed,
@@ -217,17 +219,17 @@ impl Volumes<'_> {
         }
     }
 
-    pub(super) async fn remove(&self, kind: Kind, name: &str, grace: Option<u32>) -> Result<()> {
+    async fn remove(&self, kind: Kind, name: &str, grace: Option<u32>) -> Result<()> {
         let Some(found) = self.cluster.get(self.all(kind), name).await? else { return Ok(()) };
-        let metadata: Metadata = slim(&found["metadata"])?;
+        let metadata: Metadata = parse_object(&found["metadata"])?;
         self.cluster.delete(self.all(kind), name, &metadata.uid, grace).await
     }
 
-    async fn marked(&self, kind: Kind, label: &str) -> Result<Vec<Marked>> {
+    async fn labelled(&self, kind: Kind, label: &str) -> Result<Vec<DiskObject>> {
         let read = |object: &Value| {
             let Metadata { name, mut labels, mut annotations, deletion_timestamp, .. } =
-                slim(&object["metadata"]).ok()?;
-            Some(Marked {
+                parse_object(&object["metadata"]).ok()?;
+            Some(DiskObject {
                 name,
                 user: annotations.remove(USER_ANNOTATION)?,
                 disk_id: labels.remove(DISK_LABEL)?,
@@ -253,23 +255,31 @@ fn lost_snapshot(user: &str, Mount { name, older, .. }: &Mount, snapshot: &str) 
     )
 }
 
-pub(super) fn claim(user: &str, mount: &Mount, class: &str) -> Value {
-    json!({
-        "apiVersion": "v1",
-        "kind": "PersistentVolumeClaim",
-        "metadata": marks(&mount.claim(), user, &mount.disk_id, mount.serial),
-        "spec": {
-            "accessModes": ["ReadWriteOnce"],
-            "storageClassName": class,
-            "resources": { "requests": { "storage": format!("{}Gi", mount.size_gib) } },
-        },
-    })
+/// The parts of the PersistentVolumeClaim for one volume of a disk.
+pub(super) fn disk_claim(
+    user: &str,
+    mount: &Mount,
+    class: &str,
+) -> (ObjectMeta, PersistentVolumeClaimSpec) {
+    let metadata = disk_metadata(&mount.claim(), user, &mount.disk_id, mount.serial);
+    (metadata, claim_spec("ReadWriteOnce", some(class), mount.size_gib))
 }
 
-pub(super) fn marks(name: &str, user: &str, disk_id: &str, serial: u32) -> Value {
-    json!({
-        "name": name,
-        "labels": { DISK_LABEL: disk_id, SERIAL_LABEL: serial.to_string() },
-        "annotations": { USER_ANNOTATION: user },
-    })
+pub(super) fn claim(metadata: ObjectMeta, spec: PersistentVolumeClaimSpec) -> Value {
+    json!(PersistentVolumeClaim { metadata, spec: Some(spec), status: None })
+}
+
+fn claim_spec(access: &str, class: Option<String>, size_gib: u32) -> PersistentVolumeClaimSpec {
+    let requests = quantities([("storage", format!("{size_gib}Gi"))]);
+    PersistentVolumeClaimSpec {
+        access_modes: strings([access]),
+        storage_class_name: class,
+        resources: Some(VolumeResourceRequirements { requests, limits: None }),
+        ..default()
+    }
+}
+
+pub(super) fn disk_metadata(name: &str, user: &str, disk_id: &str, serial: u32) -> ObjectMeta {
+    let labels = map([(DISK_LABEL, disk_id), (SERIAL_LABEL, &serial.to_string())]);
+    ObjectMeta { labels, annotations: map([(USER_ANNOTATION, user)]), ..named(name) }
 }

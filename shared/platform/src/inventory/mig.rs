@@ -4,10 +4,9 @@ use gpuslice_core::catalog::Machine;
 use gpuslice_core::fleet::Strategy;
 use gpuslice_core::geometry::GpuModel;
 use gpuslice_core::layout::NodeLayout;
-use gpuslice_core::reslice::{Patch, Run};
+use gpuslice_core::reslice::{ManagerRun, Patch};
 use serde_json::{Value, json};
 
-use super::label;
 use crate::objects::Node;
 
 /// Names the entry of its ConfigMap that mig-manager is to apply.
@@ -39,14 +38,14 @@ const PAUSED: &str = "paused-for-mig-change";
 
 /// Physical cards: as many as the type has, unless feature discovery found fewer.
 pub fn cards(node: &Node, machine: &Machine) -> u32 {
-    let found = label(node, COUNT_LABEL).filter(|_| product_profile(node).is_none());
+    let found = node.label(COUNT_LABEL).filter(|_| product_profile(node).is_none());
     let found = found.and_then(|count| count.parse().ok()).filter(|count| *count > 0);
     found.unwrap_or(u32::MAX).min(machine.gpus_per_node)
 }
 
 /// What follows `-MIG-` in the product's name: only the single strategy puts anything there.
 pub(super) fn product_profile(node: &Node) -> Option<&str> {
-    let (_, profile) = label(node, PRODUCT_LABEL)?.split_once("-MIG-")?;
+    let (_, profile) = node.label(PRODUCT_LABEL)?.split_once("-MIG-")?;
     Some(profile.trim_end_matches("-SHARED"))
 }
 
@@ -64,18 +63,18 @@ pub(super) fn hardware(
 
 fn strategy(node: &Node) -> Result<Strategy, String> {
     if let Some(off) =
-        [CAPABLE_LABEL, MANAGER_LABEL].iter().find(|l| label(node, l) == Some("false"))
+        [CAPABLE_LABEL, MANAGER_LABEL].iter().find(|l| node.label(l) == Some("false"))
     {
         return Err(format!("it has the label {off}=false"));
     }
     // One that is installed without the GPU Operator shows itself only by its state label.
-    if label(node, MANAGER_LABEL).or(label(node, STATE_LABEL)).is_none() {
+    if node.label(MANAGER_LABEL).or(node.label(STATE_LABEL)).is_none() {
         return Err(format!(
             "it runs no mig-manager, having neither {MANAGER_LABEL} nor {STATE_LABEL}; turn on \
              the GPU Operator's migManager"
         ));
     }
-    match label(node, STRATEGY_LABEL) {
+    match node.label(STRATEGY_LABEL) {
         Some("single") => Ok(Strategy::Single),
         None if product_profile(node).is_some() => Ok(Strategy::Single),
         Some("mixed") | None => Ok(Strategy::Mixed),
@@ -86,7 +85,7 @@ fn strategy(node: &Node) -> Result<Strategy, String> {
 }
 
 pub(super) fn is_on_demand(node: &Node) -> bool {
-    label(node, SLICING_LABEL) == Some(ON_DEMAND)
+    node.label(SLICING_LABEL) == Some(ON_DEMAND)
 }
 
 pub(super) fn is_marked(node: &Node) -> bool {
@@ -98,24 +97,24 @@ pub(super) fn has_our_cordon(node: &Node) -> bool {
 }
 
 pub(super) fn allows_reset(node: &Node) -> bool {
-    label(node, ALLOW_RESET_LABEL) == Some("true")
+    node.label(ALLOW_RESET_LABEL) == Some("true")
 }
 
 /// The layout that the node's config label names, if that is a preset or one of ours.
 pub fn named_layout(node: &Node, machine: &Machine) -> Option<NodeLayout> {
-    let name = label(node, CONFIG_LABEL)?;
+    let name = node.label(CONFIG_LABEL)?;
     let noted = node.metadata.annotations.get(LAYOUT_ANNOTATION);
     let ours = noted.and_then(|json| serde_json::from_str::<NodeLayout>(json).ok());
     ours.filter(|layout| layout.is_named(name))
         .or_else(|| NodeLayout::preset(name, machine.model?, cards(node, machine)))
 }
 
-pub(super) fn run(node: &Node) -> Run {
-    match label(node, STATE_LABEL) {
-        None => Run::Unreported,
-        Some("success") => Run::Succeeded,
-        Some("failed") => Run::Failed,
-        Some(_) => Run::InFlight,
+pub(super) fn run(node: &Node) -> ManagerRun {
+    match node.label(STATE_LABEL) {
+        None => ManagerRun::Unreported,
+        Some("success") => ManagerRun::Succeeded,
+        Some("failed") => ManagerRun::Failed,
+        Some(_) => ManagerRun::InFlight,
     }
 }
 
@@ -128,17 +127,17 @@ pub(super) fn paused_labels(node: &Node) -> impl Iterator<Item = &String> {
 
 /// Why mig-manager's state says that the node's devices may be about to vanish, or half made.
 pub(super) fn unsettled(node: &Node) -> Option<String> {
-    let config = label(node, CONFIG_LABEL).unwrap_or("(none)");
-    let state = label(node, STATE_LABEL)?;
+    let config = node.label(CONFIG_LABEL).unwrap_or("(none)");
+    let state = node.label(STATE_LABEL)?;
     match run(node) {
-        Run::Succeeded if label(node, PLUGIN_LABEL) == Some(PAUSED) => {
+        ManagerRun::Succeeded if node.label(PLUGIN_LABEL) == Some(PAUSED) => {
             Some(format!("its device plugin is paused, by the label {PLUGIN_LABEL}={PAUSED}"))
         }
-        Run::Succeeded | Run::Unreported => None,
-        Run::Failed => {
+        ManagerRun::Succeeded | ManagerRun::Unreported => None,
+        ManagerRun::Failed => {
             Some(format!("mig-manager failed to apply its layout {config}; see its log"))
         }
-        Run::InFlight => {
+        ManagerRun::InFlight => {
             Some(format!("mig-manager is applying its layout {config} (state: {state})"))
         }
     }
@@ -160,7 +159,7 @@ pub fn merge_patch(node: &Node, patch: &Patch) -> Value {
                 json!({ LAYOUT_ANNOTATION: json!(layout).to_string() });
         }
         // Any other value is somebody's choice, and `Resume` would not put it back.
-        Patch::Pause if label(node, PLUGIN_LABEL) != Some("true") => {}
+        Patch::Pause if node.label(PLUGIN_LABEL) != Some("true") => {}
         Patch::Pause => merge["metadata"]["labels"] = json!({ PLUGIN_LABEL: PAUSED }),
         Patch::Resume => {
             merge["metadata"]["labels"] = paused_labels(node).map(|name| (name, "true")).collect()

@@ -3,7 +3,9 @@
 //! A node is withheld when what it says of itself disagrees, never because a label is absent.
 
 pub mod dra;
+mod findings;
 pub mod mig;
+mod ownership;
 mod plugin;
 mod service;
 mod usage;
@@ -12,12 +14,17 @@ use std::collections::{HashMap, HashSet};
 
 use gpuslice_core::catalog::{Catalog, Machine};
 use gpuslice_core::fleet::{self, Devices, Fleet};
-use gpuslice_core::id::ReservationId;
-use gpuslice_core::reslice::Sight;
+
+use gpuslice_core::reslice::SlicingState;
 use gpuslice_core::time::Timestamp;
 use k8s_openapi::api::core::v1::Toleration;
 
-use self::usage::{Tenant, Usage};
+use self::dra::devices::DraDevices;
+use self::dra::index::Index;
+use self::findings::Findings;
+use self::ownership::Ownership;
+pub use self::ownership::Viewpoint;
+use self::usage::Usage;
 use crate::objects::{Node, Pod};
 
 /// The label that names a node's physical type.
@@ -35,29 +42,6 @@ pub struct Inventory {
     pub claims: Vec<dra::ResourceClaim>,
 }
 
-/// Whose view of the cluster it is.
-#[derive(Clone, Copy)]
-pub struct Viewpoint<'a> {
-    pub catalog: &'a Catalog,
-    /// Where our pods are.
-    pub namespace: &'a str,
-    /// What our pods tolerate.
-    pub tolerations: &'a [Toleration],
-    /// Whether the ledger accounts for this reservation's devices on this node.
-    pub is_claimed: &'a dyn Fn(&ReservationId, &str) -> bool,
-    /// Whether a reservation that this ledger does not account for lives on all the same.
-    pub is_kept_elsewhere: &'a dyn Fn(&ReservationId) -> bool,
-}
-
-/// What is wrong with a node's devices.
-#[derive(Debug, Default)]
-struct Findings {
-    /// Why none of them can be trusted.
-    doubt: Option<String>,
-    /// Why some of them are left out.
-    notes: Vec<String>,
-}
-
 impl Inventory {
     pub fn fleet(&self, machine: &Machine, viewpoint: Viewpoint<'_>) -> Fleet {
         let mut pods: HashMap<&str, Vec<&Pod>> =
@@ -70,35 +54,36 @@ impl Inventory {
                 neighbours.push(pod);
             }
         }
-        let index = dra::Index::new(self);
+        let index = Index::new(&self.slices, &self.claims);
 
         let mut fleet = Fleet::default();
         for node in self.nodes_of(machine) {
             let name = &*node.metadata.name;
-            let listing = index.listing(node, machine).filter(|_| machine.gpus_per_node > 0);
-            let usage = Usage::of(node, machine, &pods[name], &index, viewpoint);
+            let dra_devices =
+                DraDevices::read(node, machine, &index).filter(|_| machine.gpus_per_node > 0);
+            let usage = Usage::of(node, machine, &pods[name], |pod| index.serves(pod), viewpoint);
             let mut gpus = mig::cards(node, machine);
             let mut on_demand = None;
             let (devices, findings) = if machine.gpus_per_node == 0 {
                 (Devices::Slots(machine.slots), Findings::default())
-            } else if let Some(listing) = listing {
-                let tenant =
-                    |claim: &dra::ResourceClaim| Tenant::of(&claim.metadata, name, viewpoint);
-                let cards = listing.cards(&index, tenant, &mut fleet.allocated);
+            } else if let Some(dra_devices) = dra_devices {
+                let ownership =
+                    |claim: &dra::ResourceClaim| Ownership::of(&claim.metadata, name, viewpoint);
+                let cards = dra_devices.cards(&index, ownership, &mut fleet.allocated);
                 gpus = gpus.max(cards.len() as u32);
-                (Devices::Listed(cards), listing.findings)
+                (Devices::Listed(cards), dra_devices.findings)
             } else {
-                let mut offer = plugin::Offer::read(node, machine, viewpoint.catalog);
-                let stock = offer.stock(&usage);
-                match offer.on_demand(node, machine, &usage) {
+                let mut plugin = plugin::PluginDevices::read(node, machine, viewpoint.catalog);
+                let stock = plugin.stock(&usage);
+                match plugin.on_demand(node, machine, &usage) {
                     Ok(strategy) => on_demand = strategy,
-                    Err(why) => offer.findings.notes.push(format!("it is not re-sliced: {why}")),
+                    Err(why) => plugin.findings.notes.push(format!("it is not re-sliced: {why}")),
                 }
-                (Devices::Counted(stock), offer.findings)
+                (Devices::Counted(stock), plugin.findings)
             };
             fleet.nodes.push(fleet::Node {
                 name: name.to_owned(),
-                zone: label(node, ZONE_LABEL).unwrap_or_default().to_owned(),
+                zone: node.label(ZONE_LABEL).unwrap_or_default().to_owned(),
                 address: service::address(node),
                 labels: node.metadata.labels.clone(),
                 withheld: service::obstacle(node, viewpoint.tolerations)
@@ -134,39 +119,39 @@ impl Inventory {
     }
 
     pub fn nodes_of<'a>(&'a self, machine: &'a Machine) -> impl Iterator<Item = &'a Node> {
-        self.nodes.iter().filter(|node| label(node, TYPE_LABEL) == Some(&machine.name))
+        self.nodes.iter().filter(|node| node.label(TYPE_LABEL) == Some(&machine.name))
     }
 
     /// The nodes of which any pod or claim, ours or anyone's, holds a GPU or a slice.
     pub fn held_nodes(&self) -> HashSet<&str> {
-        self.held_nodes_by(&dra::Index::new(self))
+        self.held_nodes_by(&Index::new(&self.slices, &self.claims))
     }
 
-    fn held_nodes_by<'a>(&'a self, index: &dra::Index<'a>) -> HashSet<&'a str> {
+    fn held_nodes_by<'a>(&'a self, index: &Index<'a>) -> HashSet<&'a str> {
         let holders = self.pods.iter().filter(|pod| !pod.devices().is_empty());
         holders.map(|pod| &*pod.spec.node_name).chain(index.held_nodes()).collect()
     }
 
     /// How each node whose type is in the catalog is sliced.
-    pub fn sights<'a>(&'a self, catalog: &Catalog) -> Vec<(&'a Node, Sight)> {
-        let index = dra::Index::new(self);
+    pub fn slicing_states<'a>(&'a self, catalog: &Catalog) -> Vec<(&'a Node, SlicingState)> {
+        let index = Index::new(&self.slices, &self.claims);
         let held = self.held_nodes_by(&index);
-        let sight = |node: &'a Node| {
-            let machine = catalog.machine(label(node, TYPE_LABEL)?)?;
+        let observed = |node: &'a Node| {
+            let machine = catalog.machine(node.label(TYPE_LABEL)?)?;
             let mut hardware = mig::hardware(node, machine);
-            let (devices, findings) = match index.listing(node, machine) {
-                Some(listing) => {
-                    if listing.is_dynamic() {
+            let (devices, findings) = match DraDevices::read(node, machine, &index) {
+                Some(dra_devices) => {
+                    if dra_devices.is_dynamic() {
                         hardware = Err("its DRA driver makes slices as they are claimed".into());
                     }
-                    (listing.counts(), listing.findings)
+                    (dra_devices.counts(), dra_devices.findings)
                 }
                 None => {
-                    let offer = plugin::Offer::read(node, machine, catalog);
-                    (offer.counts(), offer.findings)
+                    let plugin = plugin::PluginDevices::read(node, machine, catalog);
+                    (plugin.counts(), plugin.findings)
                 }
             };
-            let sight = Sight {
+            let observed = SlicingState {
                 pool: machine.name.clone(),
                 gpus: mig::cards(node, machine),
                 hardware,
@@ -176,19 +161,15 @@ impl Inventory {
                 is_cordoned: node.spec.unschedulable,
                 is_marked: mig::is_marked(node),
                 is_held: held.contains(&*node.metadata.name),
-                config: label(node, mig::CONFIG_LABEL).map(String::from),
+                config: node.label(mig::CONFIG_LABEL).map(String::from),
                 named: mig::named_layout(node, machine),
                 run: mig::run(node),
                 is_paused: mig::paused_labels(node).next().is_some(),
                 devices,
                 doubt: findings.doubt,
             };
-            Some((node, sight))
+            Some((node, observed))
         };
-        self.nodes.iter().filter_map(sight).collect()
+        self.nodes.iter().filter_map(observed).collect()
     }
-}
-
-fn label<'a>(node: &'a Node, name: &str) -> Option<&'a str> {
-    node.metadata.labels.get(name).map(String::as_str)
 }

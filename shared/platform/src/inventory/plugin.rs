@@ -7,15 +7,15 @@ use gpuslice_core::catalog::{
 };
 use gpuslice_core::fleet::{Stock, Strategy};
 
+use super::findings::Findings;
 use super::mig::{self, CONFIG_LABEL, PRODUCT_LABEL, STRATEGY_LABEL};
-use super::usage::{Usage, amount, value_of};
-use super::{Findings, label};
+use super::usage::{Usage, amount};
 use crate::objects::{Node, Resources};
 
 const SLICE_SIZE_LABEL: &str = "nvidia.com/gpu.slices.gi";
 
 /// What one node advertises.
-pub(super) struct Offer {
+pub(super) struct PluginDevices {
     /// One for each kind that the node could have.
     lines: Vec<Line>,
     has_replicas: bool,
@@ -30,15 +30,15 @@ struct Line {
     unhealthy: u32,
 }
 
-impl Offer {
+impl PluginDevices {
     pub(super) fn read(node: &Node, machine: &Machine, catalog: &Catalog) -> Self {
-        let mut offer =
+        let mut plugin =
             Self { lines: Vec::new(), has_replicas: false, findings: Findings::default() };
         let gpu_means = match meaning_of_gpu_resource(node, machine, catalog) {
             Ok(kind) => kind,
             Err(doubt) => {
-                offer.findings.doubt = Some(doubt);
-                return offer;
+                plugin.findings.doubt = Some(doubt);
+                return plugin;
             }
         };
         let profiles = machine.model.iter().flat_map(|model| &model.profiles);
@@ -47,19 +47,22 @@ impl Offer {
             let strategy = if kind == gpu_means { Strategy::Single } else { Strategy::Mixed };
             let resource = catalog.resource(&machine.name, &kind, strategy);
             if resource != GPU_RESOURCE || kind == gpu_means {
-                offer.add_line(node, kind, resource);
+                plugin.add_line(node, kind, resource);
             }
         }
         for resource in gpu_resources(node) {
             if resource.ends_with(SHARED_SUFFIX) {
-                offer.leave_out_replicas(resource);
-            } else if offer.lines.iter().all(|line| line.resource != resource) {
+                plugin.leave_out_replicas(resource);
+            } else if plugin.lines.iter().all(|line| line.resource != resource) {
                 let pool = &machine.name;
-                offer.findings.notes.push(format!("no SKU of {pool} can be counted by {resource}"));
+                plugin
+                    .findings
+                    .notes
+                    .push(format!("no SKU of {pool} can be counted by {resource}"));
             }
         }
-        offer.findings.doubt = offer.disagreement(node, machine, &gpu_means);
-        offer
+        plugin.findings.doubt = plugin.disagreement(node, machine, &gpu_means);
+        plugin
     }
 
     fn add_line(&mut self, node: &Node, kind: DeviceKind, resource: String) {
@@ -100,7 +103,7 @@ impl Offer {
                 self.findings.notes.first().map_or("is its device plugin running?", |note| note);
             return Some(format!("it advertises no GPU or slice that can be sold: {cause}"));
         }
-        let strategy = label(node, STRATEGY_LABEL).filter(|strategy| *strategy != "mixed");
+        let strategy = node.label(STRATEGY_LABEL).filter(|strategy| *strategy != "mixed");
         let strategy = strategy.or(mig::product_profile(node).map(|_| "single"));
         let layout = mig::named_layout(node, machine).map(|layout| layout.devices());
         let stale = |Line { kind, resource, healthy, .. }: &Line| {
@@ -111,10 +114,10 @@ impl Offer {
             }
             let given = layout.as_ref().map(|devices| devices.get(kind).copied().unwrap_or(0));
             if let Some(given) = given.filter(|given| given < healthy) {
-                let name = label(node, CONFIG_LABEL).unwrap_or_default();
+                let name = node.label(CONFIG_LABEL).unwrap_or_default();
                 return but(format!("its layout {name} gives {given} x {kind}"));
             }
-            let found: u32 = label(node, &format!("{resource}.count"))?.parse().ok()?;
+            let found: u32 = node.label(&format!("{resource}.count"))?.parse().ok()?;
             but(format!("its label {resource}.count says {found}")).filter(|_| found < *healthy)
         };
         self.advertised()
@@ -194,7 +197,7 @@ impl Offer {
 
 /// The device plugin's resources of which the node has any.
 pub(super) fn gpu_resources(node: &Node) -> impl Iterator<Item = &str> {
-    let present = node.status.allocatable.iter().filter(|(_, count)| value_of(count) > 0.0);
+    let present = node.status.allocatable.iter().filter(|(_, count)| count.value() > 0.0);
     present.map(|(resource, _)| resource.as_str()).filter(|resource| {
         resource.trim_end_matches(SHARED_SUFFIX) == GPU_RESOURCE
             || resource.starts_with(SLICE_RESOURCE_PREFIX)
@@ -202,7 +205,7 @@ pub(super) fn gpu_resources(node: &Node) -> impl Iterator<Item = &str> {
 }
 
 fn is_replicated(node: &Node, resource: &str) -> bool {
-    let fact = |name: &str| label(node, &format!("{resource}.{name}"));
+    let fact = |name: &str| node.label(&format!("{resource}.{name}"));
     fact("replicas").and_then(|replicas| replicas.parse::<u32>().ok()).is_some_and(|n| n > 1)
         || fact("sharing-strategy").is_some_and(|strategy| strategy != "none")
         || fact("product").is_some_and(|product| product.ends_with("-SHARED"))
@@ -228,11 +231,11 @@ fn meaning_of_gpu_resource(
             None => Err(format!("it is sliced into {written}, which is no profile of {pool}")),
         };
     }
-    if label(node, SLICE_SIZE_LABEL).is_some() {
+    if node.label(SLICE_SIZE_LABEL).is_some() {
         return Err(format!("its {GPU_RESOURCE} are slices, but {PRODUCT_LABEL} names no profile"));
     }
-    let strategy = label(node, STRATEGY_LABEL);
-    if label(node, PRODUCT_LABEL).is_some() || strategy.is_some_and(|name| name != "single") {
+    let strategy = node.label(STRATEGY_LABEL);
+    if node.label(PRODUCT_LABEL).is_some() || strategy.is_some_and(|name| name != "single") {
         return Ok(DeviceKind::Gpu);
     }
 

@@ -44,7 +44,7 @@ pub(super) fn obstacle(node: &Node, tolerations: &[Toleration]) -> Option<String
         return Some(format!("it reports {type}=False ({reason}: {})", excerpt(message, 200)));
     }
     let taint = barring_taint(node, tolerations)?;
-    Some(format!("it has the taint {}, which dev boxes do not tolerate", spell(taint)))
+    Some(format!("it has the taint {}, which dev boxes do not tolerate", describe(taint)))
 }
 
 /// Whether someone has taken the node out of service on purpose.
@@ -63,7 +63,7 @@ pub(super) fn repels(taint: &Taint) -> bool {
     matches!(&*taint.effect, "NoSchedule" | "NoExecute")
 }
 
-pub(super) fn spell(Taint { key, value, effect }: &Taint) -> String {
+pub(super) fn describe(Taint { key, value, effect }: &Taint) -> String {
     if value.is_empty() { format!("{key}:{effect}") } else { format!("{key}={value}:{effect}") }
 }
 

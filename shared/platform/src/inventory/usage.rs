@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use gpuslice_core::catalog::{Machine, RESOURCE_PREFIX};
 use gpuslice_core::fleet::Compute;
-use gpuslice_core::id::ReservationId;
 
-use super::{Viewpoint, dra};
-use crate::objects::{Container, MIRROR_ANNOTATION, Metadata, Node, Pod, Quantity, Resources};
+use super::ownership::{Ownership, Viewpoint};
+use crate::objects::{Container, MIRROR_ANNOTATION, Node, Pod, Quantity, Resources};
 
 const CPU: &str = "cpu";
 const MEMORY: &str = "memory";
@@ -17,24 +16,6 @@ const HUGE_PAGES: &str = "hugepages-2Mi";
 const SCRATCH: &str = "ephemeral-storage";
 const KUBELET_DEFAULT_PODS: f64 = 110.0;
 const MIB: f64 = (1 << 20) as f64;
-
-/// Whose a pod or a claim is.
-pub(super) enum Tenant {
-    /// The ledger accounts for it.
-    Claimed(ReservationId),
-    Leaving,
-    Foreign,
-}
-
-impl Tenant {
-    pub(super) fn of(object: &Metadata, node: &str, viewpoint: Viewpoint<'_>) -> Self {
-        match object.reservation(viewpoint.namespace) {
-            Some(id) if (viewpoint.is_claimed)(&id, node) => Self::Claimed(id),
-            Some(id) if !(viewpoint.is_kept_elsewhere)(&id) => Self::Leaving,
-            _ => Self::Foreign,
-        }
-    }
-}
 
 /// What is left of one node for the claims in the ledger.
 pub(super) struct Usage<'a> {
@@ -50,7 +31,7 @@ impl<'a> Usage<'a> {
         node: &Node,
         machine: &Machine,
         pods: &[&'a Pod],
-        claims: &dra::Index<'_>,
+        has_dra_claim: impl Fn(&Pod) -> bool,
         viewpoint: Viewpoint<'_>,
     ) -> Self {
         let has_gpus = machine.gpus_per_node > 0;
@@ -59,15 +40,15 @@ impl<'a> Usage<'a> {
         for &pod in pods {
             let devices = pod.devices();
             let held: &mut BTreeMap<&str, u32> =
-                match Tenant::of(&pod.metadata, &node.metadata.name, viewpoint) {
-                    Tenant::Claimed(_) => continue,
+                match Ownership::of(&pod.metadata, &node.metadata.name, viewpoint) {
+                    Ownership::Claimed(_) => continue,
                     // Its devices stand for its share of the node. A slot has nothing to stand in.
-                    Tenant::Leaving if has_gpus => &mut leaving,
-                    Tenant::Leaving | Tenant::Foreign => {
+                    Ownership::Leaving if has_gpus => &mut leaving,
+                    Ownership::Leaving | Ownership::Foreign => {
                         others.push(pod);
                         if is_daemon(pod) {
                             daemons.push(pod);
-                        } else if has_gpus && devices.is_empty() && !claims.serves(pod) {
+                        } else if has_gpus && devices.is_empty() && !has_dra_claim(pod) {
                             bystanders.push(pod);
                         }
                         &mut foreign
@@ -163,20 +144,5 @@ fn compute(amount_of: impl Fn(&str) -> f64) -> Compute {
 }
 
 pub(super) fn amount(resources: &Resources, resource: &str) -> Option<f64> {
-    resources.get(resource).map(value_of)
-}
-
-/// The API server accepts no quantity that this cannot read.
-pub(super) fn value_of(quantity: &Quantity) -> f64 {
-    let number = quantity.text.trim_end_matches(char::is_alphabetic);
-    let suffix = &quantity.text[number.len()..];
-    let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix);
-    let binary = position(&["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]);
-    let decimal = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]);
-    let factor = match (binary, decimal) {
-        (Some(power), _) => 1024_f64.powi(power as i32),
-        (_, Some(power)) => 1000_f64.powi(power as i32 - 3),
-        _ => 0.0,
-    };
-    number.parse().unwrap_or(0.0) * factor
+    resources.get(resource).map(Quantity::value)
 }

@@ -23,7 +23,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 use tower::{BoxError, ServiceBuilder};
 
-use super::pages::complaint;
+use super::pages::refusal_message;
 use crate::aws::Aws;
 use crate::ports::{Collection, Fault, Kind, Result};
 use crate::settings::Settings;
@@ -109,7 +109,7 @@ impl Connection {
         if head.status.is_success() {
             return Ok(body);
         }
-        let message = complaint(whole(body).await?.into());
+        let message = refusal_message(whole(body).await?.into());
         Err(refusal(head.status, message.as_deref().unwrap_or(path)))
     }
 
@@ -163,16 +163,16 @@ fn refusal(status: StatusCode, message: &str) -> Fault {
         StatusCode::BAD_REQUEST | StatusCode::FORBIDDEN | StatusCode::UNPROCESSABLE_ENTITY => {
             Fault::Denied(said)
         }
-        _ => Fault::Passing(said),
+        _ => Fault::Transient(said),
     }
 }
 
 pub fn unreachable<E: Into<anyhow::Error>>(error: E) -> Fault {
-    Fault::Passing(format!("Kubernetes cannot be reached: {:#}", error.into()))
+    Fault::Transient(format!("Kubernetes cannot be reached: {:#}", error.into()))
 }
 
 pub fn unreadable(error: serde_json::Error) -> Fault {
-    Fault::Passing(format!("unreadable answer from Kubernetes: {error}"))
+    Fault::Transient(format!("unreadable answer from Kubernetes: {error}"))
 }
 
 /// Names and values are escaped; parameters with no value are left out.

@@ -5,7 +5,7 @@ use http::Method;
 use serde::de::DeserializeOwned;
 
 use super::connection::{Connection, path, unreadable};
-use super::pages::{Decoder, PROTOBUF, Page, PageReader, Spoiled};
+use super::pages::{Decoder, PROTOBUF, Page, PageError, PageReader};
 use crate::ports::{Collection, Result};
 
 /// About 12 MB of pods, which bounds what the server holds for one request.
@@ -38,14 +38,14 @@ impl List<'_> {
     pub async fn protobuf<T: DeserializeOwned>(self, decode: Decoder<'_, T>) -> Result<Vec<T>> {
         match self.pages_from("", decode).await {
             Ok(objects) => Ok(objects),
-            Err(Spoiled::Lost(fault)) => Err(fault),
+            Err(PageError::Lost(fault)) => Err(fault),
             // The server mends text that is not UTF-8 only when it writes JSON.
-            Err(Spoiled::Garbled) => self.json().await,
+            Err(PageError::Malformed) => self.json().await,
         }
     }
 
     /// A page begins with the token of the next, which the server fetches while it sends this one.
-    async fn pages_from<T>(self, token: &str, decode: Decoder<'_, T>) -> Result<Vec<T>, Spoiled> {
+    async fn pages_from<T>(self, token: &str, decode: Decoder<'_, T>) -> Result<Vec<T>, PageError> {
         let body = self.connection.send(Method::GET, &self.page(token), None, PROTOBUF).await?;
         let (page, next) = PageReader::open(body).await?;
         if next.is_empty() {

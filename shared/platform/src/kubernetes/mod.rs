@@ -99,7 +99,7 @@ impl Kubernetes {
             let pod = match events.try_next().await.map_err(unreachable)? {
                 Some(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) => Some(pod),
                 Some(WatchEvent::Deleted(_)) => None,
-                _ => return Err(Fault::Passing(format!("the watch of {name} ended"))),
+                _ => return Err(Fault::Transient(format!("the watch of {name} ended"))),
             };
             if is_awaited(pod.as_ref()) {
                 return Ok(pod);

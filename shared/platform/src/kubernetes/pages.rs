@@ -55,7 +55,7 @@ struct Status {
 }
 
 /// Why the server refused a request, in whichever encoding the request asked for.
-pub fn complaint(body: Bytes) -> Option<String> {
+pub fn refusal_message(body: Bytes) -> Option<String> {
     let from_protobuf =
         || Status::decode(Envelope::decode(body.strip_prefix(MAGIC)?).ok()?.raw?).ok();
     Some(from_protobuf().or_else(|| serde_json::from_slice(&body).ok())?.message)
@@ -70,12 +70,12 @@ impl<T: DeserializeOwned> Page<T> {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Spoiled {
+pub enum PageError {
     #[error(transparent)]
     Lost(#[from] Fault),
     /// As when a kubelet has cut a message inside a character.
     #[error("the page is not well-formed protobuf")]
-    Garbled,
+    Malformed,
 }
 
 /// Decodes a protobuf page an object at a time, as it arrives, so that it is never held whole.
@@ -90,57 +90,58 @@ impl PageReader {
     /// Reads up to the first object. Also returns what asks for the next page; empty on the last.
     pub async fn open(
         body: LocalBoxStream<'static, Result<Bytes>>,
-    ) -> Result<(Self, String), Spoiled> {
+    ) -> Result<(Self, String), PageError> {
         let mut page = Self { body, buffer: BytesMut::new(), unread: usize::MAX };
         if page.take(MAGIC.len()).await? != MAGIC {
-            return Err(Spoiled::Garbled);
+            return Err(PageError::Malformed);
         }
         page.field(HEAD).await?;
         page.unread = page.length_of(CONTENT).await?;
-        let metadata = ListMetadata::decode(&*page.field(HEAD).await?).or(Err(Spoiled::Garbled))?;
+        let metadata =
+            ListMetadata::decode(&*page.field(HEAD).await?).or(Err(PageError::Malformed))?;
         Ok((page, metadata.r#continue))
     }
 
-    pub async fn objects<T>(mut self, decode: Decoder<'_, T>) -> Result<Vec<T>, Spoiled> {
+    pub async fn objects<T>(mut self, decode: Decoder<'_, T>) -> Result<Vec<T>, PageError> {
         let mut objects = Vec::new();
         while self.unread > 0 {
-            objects.extend(decode(&self.field(CONTENT).await?).or(Err(Spoiled::Garbled))?);
+            objects.extend(decode(&self.field(CONTENT).await?).or(Err(PageError::Malformed))?);
         }
         // A connection is used again only if its answer was read to the end.
         while self.body.try_next().await?.is_some() {}
         Ok(objects)
     }
 
-    async fn field(&mut self, key: u8) -> Result<BytesMut, Spoiled> {
+    async fn field(&mut self, key: u8) -> Result<BytesMut, PageError> {
         let length = self.length_of(key).await?;
         self.take(length).await
     }
 
-    async fn length_of(&mut self, key: u8) -> Result<usize, Spoiled> {
+    async fn length_of(&mut self, key: u8) -> Result<usize, PageError> {
         if self.take(1).await?.get_u8() != key {
-            return Err(Spoiled::Garbled);
+            return Err(PageError::Malformed);
         }
         loop {
             match self.buffer.iter().position(|byte| byte & 0x80 == 0) {
                 Some(last) => {
                     let varint = self.take(last + 1).await?;
-                    return prost::decode_length_delimiter(varint).or(Err(Spoiled::Garbled));
+                    return prost::decode_length_delimiter(varint).or(Err(PageError::Malformed));
                 }
                 None => self.read_more().await?,
             }
         }
     }
 
-    async fn take(&mut self, length: usize) -> Result<BytesMut, Spoiled> {
-        self.unread = self.unread.checked_sub(length).ok_or(Spoiled::Garbled)?;
+    async fn take(&mut self, length: usize) -> Result<BytesMut, PageError> {
+        self.unread = self.unread.checked_sub(length).ok_or(PageError::Malformed)?;
         while self.buffer.len() < length {
             self.read_more().await?;
         }
         Ok(self.buffer.split_to(length))
     }
 
-    async fn read_more(&mut self) -> Result<(), Spoiled> {
-        let chunk = self.body.try_next().await?.ok_or(Spoiled::Garbled)?;
+    async fn read_more(&mut self) -> Result<(), PageError> {
+        let chunk = self.body.try_next().await?.ok_or(PageError::Malformed)?;
         self.buffer.extend_from_slice(&chunk);
         Ok(())
     }

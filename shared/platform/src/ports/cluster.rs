@@ -47,7 +47,7 @@ pub struct Collection<'a> {
     pub namespace: Option<&'a str>,
 }
 
-/// Of a pod, or of there being none.
+/// A condition on a pod, which is `None` if the pod does not exist.
 pub type PodTest<'a> = &'a dyn Fn(Option<&Pod>) -> bool;
 
 #[async_trait(?Send)]
@@ -58,8 +58,8 @@ pub trait Cluster {
     async fn inventory_of(&self, _pool: &str) -> Result<Inventory> {
         self.inventory().await
     }
-    /// Waits until a pod of ours, or its absence, is as awaited, and returns the pod if it came to
-    /// that. It is watched through the server's cache, which may lag: nothing may end on its word.
+    /// Waits until a pod of ours passes the test, and returns the pod if it did in time. The watch
+    /// is served from a cache that may lag, so its result must never end a reservation.
     async fn await_pod(
         &self,
         name: &str,
@@ -92,7 +92,7 @@ pub trait Cluster {
         match self.create(into, object).await {
             Err(Fault::Conflict(conflict)) => {
                 let name = object["metadata"]["name"].as_str().unwrap_or_default();
-                self.get(into, name).await?.ok_or(Fault::Passing(conflict))
+                self.get(into, name).await?.ok_or(Fault::Transient(conflict))
             }
             created => created,
         }

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 pub use cluster::*;
+pub use gpuslice_core::policy::idle::Capacity;
 use gpuslice_core::time::Timestamp;
 use serde_json::Value;
 pub use tables::*;
 
 #[derive(Clone)]
-pub struct Outside {
+pub struct Clients {
     pub tables: Rc<dyn Tables>,
     pub cluster: Rc<dyn Cluster>,
     pub queues: Rc<dyn Queues>,
@@ -29,13 +30,13 @@ pub struct Outside {
 pub enum Fault {
     /// Trying again may work. A write may have been made all the same.
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     /// Nothing was written: the object exists already, or is not as the caller last saw it.
     #[error("{0}")]
     Conflict(String),
     /// Nothing was written: these writes of a transaction, by index, failed their conditions.
     #[error("the conditions of writes {0:?} did not hold")]
-    Unmet(Vec<usize>),
+    ConditionFailed(Vec<usize>),
     #[error("{0}")]
     Missing(String),
     /// Nothing was written: a quota, an admission rule or a missing right stands in the way. An
@@ -45,6 +46,13 @@ pub enum Fault {
     /// The request is wrong, and would be again.
     #[error("{0}")]
     Refused(String),
+}
+
+impl Fault {
+    /// Whether another invocation wrote first, so that reading again may succeed.
+    pub fn is_lost_race(&self) -> bool {
+        matches!(self, Self::ConditionFailed(_) | Self::Conflict(_))
+    }
 }
 
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
@@ -126,14 +134,6 @@ impl Instance {
     pub fn is_live(&self) -> bool {
         self.state == "InService" || self.state.starts_with("Pending")
     }
-}
-
-/// What becomes of a group's desired capacity when one of its instances is terminated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Capacity {
-    Lowered,
-    /// The group launches another, unless it had more instances than it desires.
-    Kept,
 }
 
 #[async_trait(?Send)]

@@ -150,7 +150,7 @@ pub trait Tables {
     /// As [`Self::write`], with false for a condition that did not hold.
     async fn attempt(&self, writes: Vec<Write>) -> Result<bool> {
         match self.write(writes).await {
-            Err(Fault::Unmet(_)) => Ok(false),
+            Err(Fault::ConditionFailed(_)) => Ok(false),
             written => written.map(|()| true),
         }
     }

@@ -1,4 +1,5 @@
-//! What spans pools: who has which pod name, and what each user has live.
+//! The items that span pools: which reservation has which pod name, and each user's live
+//! reservations.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ const CANCEL_MEMORY: Duration = HOUR.saturating_mul(14 * 24);
 
 /// A reservation that has not ended, as found from its user or its pod's name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Listing {
+pub struct LiveReservation {
     pub id: ReservationId,
     pub pool: String,
     pub sku: String,
@@ -30,12 +31,13 @@ pub struct Listing {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
-    Live(Listing),
+    Live(LiveReservation),
     /// The ID or prefix of a cancel that matched nothing.
     Cancelled(String),
 }
 
-impl Listing {
+impl LiveReservation {
+    /// The entry of a request that goes to this pool.
     pub fn of(request: &Request, pool: &str) -> Self {
         Self {
             id: request.id.clone(),
@@ -64,10 +66,12 @@ impl Listing {
     }
 }
 
+/// Frees the pod name once the pod is gone. The name stays marked as used.
 pub fn give_up_name(id: &ReservationId) -> Write {
     name_key(id).delete()
 }
 
+/// Removes a reservation that has ended from its user's directory. It can be repeated.
 pub fn leave(user: &str, id: &ReservationId) -> Write {
     entry_key(user, id.short()).delete()
 }
@@ -82,7 +86,10 @@ pub fn remember_cancel(user: &str, prefix: &str, now: Timestamp) -> Option<Write
 }
 
 /// Who has the pod name that this ID would have.
-pub async fn name_holder(tables: &dyn Tables, id: &ReservationId) -> Result<Option<Listing>> {
+pub async fn name_holder(
+    tables: &dyn Tables,
+    id: &ReservationId,
+) -> Result<Option<LiveReservation>> {
     tables.get(name_key(id)).await?.as_ref().map(decode).transpose()
 }
 
@@ -99,16 +106,16 @@ pub async fn entries(tables: &dyn Tables, user: &str, prefix: &str) -> Result<Ve
 }
 
 /// The user's live reservations whose IDs start with the prefix.
-pub async fn live(tables: &dyn Tables, user: &str, prefix: &str) -> Result<Vec<Listing>> {
+pub async fn live(tables: &dyn Tables, user: &str, prefix: &str) -> Result<Vec<LiveReservation>> {
     let matching = |entry| match entry {
-        Entry::Live(listing) if listing.id.as_str().starts_with(prefix) => Some(listing),
+        Entry::Live(live) if live.id.as_str().starts_with(prefix) => Some(live),
         _ => None,
     };
     Ok(entries(tables, user, prefix).await?.into_iter().filter_map(matching).collect())
 }
 
-/// A write that fails if another request of this user is counted between now and its commit.
-/// Get it before counting what the user has.
+/// A write that fails if another request of this user is counted before it commits. Get it before
+/// counting the user's reservations, and commit it with the new one.
 pub async fn turn(tables: &dyn Tables, user: &str) -> Result<Write> {
     let key = key(user_scope(user), "turn");
     Ok(match tables.get(key.clone()).await?.map(|item| number_of(&item, "turn")) {

@@ -1,10 +1,12 @@
 //! How an item of the ledger table holds its data.
 
+use std::borrow::Cow;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{number_of, text_of};
+use super::{migrate, number_of, text_of};
 use crate::item;
 use crate::ports::{Fault, Item, Result};
 
@@ -21,14 +23,16 @@ pub fn encode(body: &impl Serialize) -> Item {
     item! { "format": FORMAT, "body": serde_json::to_string(body).expect("ledger types have string keys") }
 }
 
+/// Decodes an item of any format up to [`FORMAT`], and ignores fields that it does not know. A
+/// newer format or a damaged body is a fault.
 pub fn decode<T: DeserializeOwned>(item: &Item) -> Result<T> {
-    serde_json::from_str(body_of(item)?).map_err(|error| unreadable(item, &error))
+    serde_json::from_str(&body_of(item)?).map_err(|error| unreadable(item, &error))
 }
 
 /// As [`decode`], for an item that may be written back.
 pub fn decode_keeping<T: DeserializeOwned + Serialize>(item: &Item) -> Result<(T, UnknownFields)> {
     let (body, mut has_unknown) = (body_of(item)?, false);
-    let mut text = serde_json::Deserializer::from_str(body);
+    let mut text = serde_json::Deserializer::from_str(&body);
     let known: T = serde_ignored::deserialize(&mut text, |_| has_unknown = true)
         .and_then(|known| text.end().map(|()| known))
         .map_err(|error| unreadable(item, &error))?;
@@ -49,9 +53,16 @@ pub(super) fn is_of_later_release(item: &Item) -> bool {
     number_of(item, "format") > FORMAT
 }
 
-fn body_of(item: &Item) -> Result<&str> {
+/// The item's JSON, in the current format.
+fn body_of(item: &Item) -> Result<Cow<'_, str>> {
+    let text = text_of(item, "body");
     match number_of(item, "format") {
-        1..=FORMAT => Ok(text_of(item, "body")),
+        FORMAT => Ok(text.into()),
+        1 => {
+            let mut body = serde_json::from_str(text).map_err(|error| unreadable(item, &error))?;
+            migrate::from_format_1(&mut body);
+            Ok(body.to_string().into())
+        }
         other => Err(Fault::Refused(format!(
             "{} has format {other}, and this release reads up to {FORMAT}; deploy the release that wrote it",
             place_of(item)
@@ -68,6 +79,7 @@ fn place_of(item: &Item) -> String {
 }
 
 impl UnknownFields {
+    /// Whether the item had no unknown field.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

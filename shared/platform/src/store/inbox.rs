@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::{UnknownFields, decode_keeping, encode, key, text_of};
 use crate::ports::{Fault, Key, Result, Table, Tables, Write};
 
+/// A pool's inbox as it was read. Items that arrive during the read may be missing, and are left to
+/// the next round.
 #[derive(Default)]
 pub struct Inbox {
     /// Each list is in order of arrival.
@@ -32,7 +34,7 @@ impl Inbox {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Letter {
+enum InboxItem {
     Admit(Box<Reservation>),
     Edit(Edit),
 }
@@ -48,26 +50,30 @@ pub fn admit(pool: &str, newcomer: &Reservation) -> Write {
         request.recorded.millis(),
         request.id
     );
-    key(scope(pool), name).put(encode(&Letter::Admit(Box::new(newcomer.clone()))))
+    key(scope(pool), name).put(encode(&InboxItem::Admit(Box::new(newcomer.clone()))))
 }
 
+/// The write that puts an edit in the inbox. Its key comes from its message, so a redelivery adds
+/// no second item.
 pub fn edit(pool: &str, edit: Edit, sent: Timestamp) -> Write {
     let name = format!("0#{:015}#{}#{}", sent.millis(), edit.message, edit.id.short());
-    key(scope(pool), name).put(encode(&Letter::Edit(edit)))
+    key(scope(pool), name).put(encode(&InboxItem::Edit(edit)))
 }
 
+/// Reads a pool's whole inbox with a consistent query. An item that cannot be decoded does not fail
+/// the read.
 pub async fn read(tables: &dyn Tables, pool: &str) -> Result<Inbox> {
     let mut inbox = Inbox::default();
     for item in tables.query(Table::Ledger, &scope(pool), "").await? {
         let key = key(scope(pool), text_of(&item, "item"));
         match decode_keeping(&item) {
-            Ok((Letter::Admit(newcomer), unknown)) => {
+            Ok((InboxItem::Admit(newcomer), unknown)) => {
                 inbox
                     .unknown
                     .extend((!unknown.is_empty()).then(|| (newcomer.id().clone(), unknown)));
                 inbox.newcomers.push((key, *newcomer));
             }
-            Ok((Letter::Edit(edit), _)) => inbox.edits.push((key, edit)),
+            Ok((InboxItem::Edit(edit), _)) => inbox.edits.push((key, edit)),
             Err(fault) => inbox.set_aside.push((key, fault)),
         }
     }

@@ -1,7 +1,8 @@
 //! Lets one invocation run a pool's pass for a whole burst, while the others return.
 //!
-//! This only saves work: two holders at once are kept apart by the ledger's version. An invocation
-//! that finds the lease held marks it wanted, and the holder cannot let go of a wanted lease.
+//! The lease only saves work: the ledger's version is what keeps two passes apart. An invocation
+//! that finds the lease held marks it as wanted. The holder's release then fails, so the holder
+//! runs another round and sees the new work.
 
 use gpuslice_core::time::Timestamp;
 
@@ -9,28 +10,33 @@ use super::key;
 use crate::item;
 use crate::ports::{Condition, Fault, Key, Result, Tables, Write};
 
+/// One invocation's handle on a pool's lease.
 pub struct Lease<'a> {
     pub tables: &'a dyn Tables,
     pub pool: &'a str,
     pub holder: &'a str,
 }
 
-pub enum Turn {
+/// Who holds the lease after [`Lease::take`].
+pub enum LeaseOwner {
     Ours,
-    /// The holder will make another round. If we were the first to ask for it, this is when its
-    /// lease runs out, and we see to it that someone looks then.
+    /// Another invocation holds it, and will run another round. The first caller to mark it as
+    /// wanted also gets the lease's expiry, and must schedule a pass for then in case the holder
+    /// dies.
     Theirs(Option<Timestamp>),
 }
 
 impl Lease<'_> {
-    pub async fn take(&self, now: Timestamp, until: Timestamp) -> Result<Turn> {
+    /// Takes the lease until `until` if it is free or has expired, and otherwise marks it as
+    /// wanted.
+    pub async fn take(&self, now: Timestamp, until: Timestamp) -> Result<LeaseOwner> {
         let is_free = Condition::Any(vec![
             Condition::Absent("until"),
             Condition::AtMost("until", now.millis()),
         ]);
         for _ in 0..8 {
             if self.attempt(self.hold(until).when(is_free.clone())).await? {
-                return Ok(Turn::Ours);
+                return Ok(LeaseOwner::Ours);
             }
             let held = self.tables.get(self.key()).await?.unwrap_or_default();
             let Some(until) = held
@@ -41,7 +47,7 @@ impl Lease<'_> {
                 continue;
             };
             if held.get("wanted").is_some_and(|wanted| wanted == true) {
-                return Ok(Turn::Theirs(None));
+                return Ok(LeaseOwner::Theirs(None));
             }
             if self
                 .attempt(
@@ -51,10 +57,10 @@ impl Lease<'_> {
                 )
                 .await?
             {
-                return Ok(Turn::Theirs(Some(Timestamp::from_millis(until))));
+                return Ok(LeaseOwner::Theirs(Some(Timestamp::from_millis(until))));
             }
         }
-        Err(Fault::Passing(format!("the lease of {} keeps changing hands", self.pool)))
+        Err(Fault::Transient(format!("the lease of {} keeps changing hands", self.pool)))
     }
 
     /// False if the lease was lost. A round must follow, since this clears the mark.
@@ -69,7 +75,7 @@ impl Lease<'_> {
         self.attempt(self.key().delete().when(is_unwanted)).await
     }
 
-    /// Lets go even if it is wanted, for a holder that has arranged a later pass.
+    /// Releases the lease even if it is wanted. The caller must have scheduled a later pass.
     pub async fn abandon(&self) -> Result<()> {
         self.attempt(self.key().delete().when(self.is_ours())).await.map(drop)
     }

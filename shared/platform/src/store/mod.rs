@@ -4,6 +4,7 @@ pub mod directory;
 mod format;
 pub mod inbox;
 pub mod lease;
+mod migrate;
 mod pool;
 
 pub use format::{FORMAT, UnknownFields, decode, decode_keeping, decode_readable, encode};
@@ -12,6 +13,7 @@ use serde_json::Value;
 
 use crate::ports::{Item, Key, Table};
 
+/// The key of an item in the ledger table: its partition, and its name within that.
 pub fn key(scope: impl Into<String>, item: impl Into<String>) -> Key {
     Table::Ledger.key(scope).and(item)
 }

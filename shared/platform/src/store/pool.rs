@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 use futures::try_join;
 use gpuslice_core::id::ReservationId;
-use gpuslice_core::ledger::{Agenda, Ledger, NodeRecord, SetAside};
+use gpuslice_core::ledger::{Ledger, NodeRecord, PoolState, SetAside};
 use gpuslice_core::reservation::Reservation;
 use gpuslice_core::time::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,8 @@ struct Journal {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Head {
-    agenda: Agenda,
+    #[serde(rename = "agenda")]
+    pool_state: PoolState,
     journal: Journal,
 }
 
@@ -89,6 +90,7 @@ pub struct Part {
 }
 
 impl Part {
+    /// Adds a changed item of the pool to this part.
     pub fn record(&mut self, record: Record<'_>) {
         type Borrowed<'a> = Body<&'a Reservation, &'a NodeRecord>;
         self.records.push(match record {
@@ -106,6 +108,8 @@ impl Part {
     }
 }
 
+/// Reads and commits ledgers, and caches the last version of each pool that it saw. The cache is
+/// checked against the pool's head on every read, so it never serves a stale ledger.
 pub struct Store {
     tables: Rc<dyn Tables>,
     clock: Rc<dyn Clock>,
@@ -113,10 +117,14 @@ pub struct Store {
 }
 
 impl Store {
+    /// A store with an empty cache. The clock times the pauses between torn reads.
     pub fn new(tables: Rc<dyn Tables>, clock: Rc<dyn Clock>) -> Self {
         Self { tables, clock, known: RefCell::default() }
     }
 
+    /// The pool's ledger, with every commit that had finished before this call. A pool that has
+    /// never had a commit is empty. An entry that cannot be decoded is set aside, and does not fail
+    /// the read.
     pub async fn load(&self, pool: &str) -> Result<Rc<Snapshot>> {
         self.load_from(pool, self.tables.get(key(HEADS, pool)).await?).await
     }
@@ -139,6 +147,7 @@ impl Store {
         Ok((snapshot, inbox))
     }
 
+    /// The ledger of every pool. Each is consistent in itself, but they are not read at one moment.
     pub async fn load_all(&self) -> Result<Ledgers> {
         let load = async |head: Item| {
             let pool = text_of(&head, "item").to_owned();
@@ -195,12 +204,12 @@ impl Store {
             };
             version += 1;
             journal.note(version, &records);
-            let mut agenda = after.agenda.clone();
+            let mut pool_state = after.pool_state.clone();
             if transactions.peek().is_some() {
                 // If the rest never commits, the next pass must plan again.
-                agenda.review_at = Some(Default::default());
+                pool_state.replan_at = Some(Default::default());
             }
-            let mut head = encode(&Head { agenda, journal: journal.clone() });
+            let mut head = encode(&Head { pool_state, journal: journal.clone() });
             restore(&mut unknown, HEAD, &mut head);
             head.extend(item! { "version": version, "committed_at": self.clock.now() });
             let mut writes = vec![key(HEADS, &pool).put(head).when(is_current)];
@@ -231,7 +240,7 @@ impl Store {
                 return Ok(snapshot);
             }
             let torn = || {
-                Fault::Passing(format!("a commit to the ledger of {pool} is still being applied"))
+                Fault::Transient(format!("a commit to the ledger of {pool} is still being applied"))
             };
             self.clock.pause(Duration::from_millis(pauses.next().ok_or_else(torn)?)).await;
             head = self.tables.get(key(HEADS, pool)).await?;
@@ -245,7 +254,7 @@ impl Store {
         if let Some(known) = known.as_ref().filter(|known| known.version == version) {
             return Ok(Some(known.clone()));
         }
-        let (Head { agenda, journal }, unknown) = match decode_keeping(head) {
+        let (Head { pool_state, journal }, unknown) = match decode_keeping(head) {
             Err(fault) if !is_of_later_release(head) => {
                 tracing::error!(%fault, "the pool's head is made anew, without its recent demand");
                 (Head::blank(version), UnknownFields::default())
@@ -280,7 +289,7 @@ impl Store {
         stale.for_each(|(name, _)| snapshot.remove(name));
         items.iter().for_each(|item| snapshot.insert(item));
         snapshot.unknown.insert(HEAD.into(), unknown);
-        (snapshot.ledger.agenda, snapshot.journal) = (agenda, journal);
+        (snapshot.ledger.pool_state, snapshot.journal) = (pool_state, journal);
         Ok(Some(self.remember(snapshot)))
     }
 
@@ -327,8 +336,9 @@ impl Snapshot {
 impl Head {
     /// Has the pool planned again, and read whole by every process.
     fn blank(version: u64) -> Self {
-        let agenda = Agenda { review_at: Some(Timestamp::default()), ..Agenda::default() };
-        Self { agenda, journal: Journal { from: version, ..Journal::default() } }
+        let pool_state =
+            PoolState { replan_at: Some(Timestamp::default()), ..PoolState::default() };
+        Self { pool_state, journal: Journal { from: version, ..Journal::default() } }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What clients see of disks: their rows, the names that they may have, and refusals.
 //!
-//! A row is a picture of a disk's record, written in the same transaction.
+//! A row is a projection of a disk's record, written in the same transaction.
 
 use gpuslice_core::disk::{Disk, State};
 use gpuslice_core::time::Timestamp;
@@ -31,7 +31,7 @@ pub fn check_name(name: &str) -> Result<(), Rejection> {
     Ok(())
 }
 
-pub fn picture(disk: &Disk) -> Item {
+pub fn render(disk: &Disk) -> Item {
     let is_saving = matches!(disk.state, State::Saving(_) | State::Cloning { .. });
     let unlisted = || disk.spent.iter().filter_map(|spent| spent.list_for.as_ref());
     // The client refuses a disk that is in use; we queue for one that is being saved.
@@ -62,7 +62,7 @@ pub fn picture(disk: &Disk) -> Item {
 /// a failed row of the reservations table, under the operation's ID.
 pub fn refusal(message: &Message, why: &Rejection, now: Timestamp) -> Option<Write> {
     let id = message.raw("operation_id")?.as_str()?.parse().ok()?;
-    let mut refused = row::refused(message, &id, &why.0, now);
+    let mut refused = row::refused(message, &id, &why.to_string(), now);
     refused.extend(item! { "gpu_type": "disk" });
     Some(row::key(&id).put(refused).if_new())
 }

@@ -3,7 +3,7 @@
 use crate::settings::Settings;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Impostor {
+pub enum UntrustedSender {
     #[error(
         "This service trusts no sender yet. The operator must set GPUSLICE_USER_ROLES, GPUSLICE_IAM_USERS or GPUSLICE_DELEGATES."
     )]
@@ -31,10 +31,10 @@ pub fn name_of<'a>(settings: &'a Settings, sender: &'a str) -> Option<&'a str> {
 }
 
 /// `sender` is `<role ID>:<session name>` for a role, and the user's ID for an IAM user.
-pub fn check(settings: &Settings, sender: &str, user: &str) -> Result<(), Impostor> {
+pub fn check(settings: &Settings, sender: &str, user: &str) -> Result<(), UntrustedSender> {
     let Settings { user_roles, iam_users, delegates, .. } = settings;
     if user_roles.is_empty() && iam_users.is_empty() && delegates.is_empty() {
-        return Err(Impostor::NobodyTrusted);
+        return Err(UntrustedSender::NobodyTrusted);
     }
     let (principal, session) =
         sender.split_once(':').map_or((sender, None), |(role, name)| (role, Some(name)));
@@ -47,7 +47,7 @@ pub fn check(settings: &Settings, sender: &str, user: &str) -> Result<(), Impost
     };
     match known_as {
         Some(name) if name == user => Ok(()),
-        Some(name) => Err(Impostor::OtherUser { sender: name.into(), user: user.into() }),
-        None => Err(Impostor::Unknown(principal.into())),
+        Some(name) => Err(UntrustedSender::OtherUser { sender: name.into(), user: user.into() }),
+        None => Err(UntrustedSender::Unknown(principal.into())),
     }
 }

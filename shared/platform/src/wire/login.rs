@@ -6,7 +6,7 @@ use crate::item;
 use crate::ports::Item;
 
 /// `submit` connects to a row's `fqdn` through the client's proxy, which refuses our boxes until
-/// `gpuslice setup` has run. The proxy then prints only the name, so the name gives the remedy.
+/// `gpuslice config` has run. The proxy then prints only the name, so the name gives the remedy.
 const SUBMIT_DOMAIN: &str = "run-gpuslice-setup-first.invalid";
 /// A script has no terminal at which to accept a new host key. A changed key is still refused.
 const ACCEPT_NEW_KEY: &str = "-o StrictHostKeyChecking=accept-new";
@@ -26,13 +26,13 @@ pub(super) fn attributes(reservation: &Reservation, running: &Running) -> Item {
         ),
         None => format!("ssh dev@{pod}"),
     };
-    let jupyter_port = running.ports.jupyter.filter(|_| reservation.applied.jupyter);
+    let jupyter_port = running.ports.jupyter.filter(|_| reservation.dev_box.applied.jupyter);
     item! {
         "ssh_command": ssh_command,
         // With an fqdn, `connect` would need the proxy too, so only `submit` gets one.
         "fqdn": is_submitted(reservation).then(|| format!("{pod}.{SUBMIT_DOMAIN}")),
         // Jupyter has no URL outside its box, and this is all that the client prints about it.
-        "jupyter_url": jupyter_port.map(|_| match reservation.inherited_pod {
+        "jupyter_url": jupyter_port.map(|_| match reservation.dev_box.inherited_pod {
             None => jupyter_command(reservation),
             Some(_) => format!("ssh -L 8888:localhost:8888 {pod} (the token is in /tmp/jupyter_token)"),
         }),
@@ -43,8 +43,9 @@ pub(super) fn attributes(reservation: &Reservation, running: &Running) -> Item {
 pub(super) fn advice(reservation: &Reservation) -> impl Iterator<Item = String> {
     let submit = is_submitted(reservation)
         .then(|| "submit works only where gpuslice setup has been run.".to_owned());
-    let jupyter = (reservation.wanted.jupyter && reservation.inherited_pod.is_none())
-        .then(|| format!("To open Jupyter, run {}.", jupyter_command(reservation)));
+    let jupyter = (reservation.dev_box.wanted.jupyter
+        && reservation.dev_box.inherited_pod.is_none())
+    .then(|| format!("To open Jupyter, run {}.", jupyter_command(reservation)));
     submit.into_iter().chain(jupyter)
 }
 

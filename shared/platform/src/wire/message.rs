@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use gpuslice_core::command::{DiskCommand, EditRequest};
 use gpuslice_core::id::ReservationId;
+use gpuslice_core::policy::limits::MAX_EXTENSION;
+pub use gpuslice_core::rejection::Rejection;
 use gpuslice_core::reservation::Topic;
 use gpuslice_core::time::{HOUR, SECOND};
 use regex_lite::{Captures, Regex};
@@ -14,18 +17,14 @@ use serde_json::value::RawValue;
 use super::excerpt;
 use crate::ports::Item;
 
-const MAX_EXTENSION: Duration = HOUR.saturating_mul(24);
+/// The release of the stock client whose messages our own tools imitate.
+pub const CLIENT_VERSION: &str = "0.7.16";
 
-/// Why a request is refused, and what to do instead, in words for its user.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Rejection(pub String);
-
-/// Returns a [`Rejection`] with this formatted text.
+/// Returns a [`Rejection::Malformed`] with this formatted text.
 #[macro_export]
 macro_rules! reject {
     ($($text:tt)*) => {
-        return Err($crate::wire::message::Rejection(format!($($text)*)).into())
+        return Err($crate::wire::message::Rejection::Malformed(format!($($text)*)).into())
     };
 }
 
@@ -41,19 +40,9 @@ pub struct Message {
 pub enum Operation {
     Reserve,
     /// For the reservation whose ID starts with [`Message::target`].
-    Edit(Wish),
+    Edit(EditRequest),
     Disk(DiskAction),
     Unknown(Rejection),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Wish {
-    Cancel,
-    Extend(Duration),
-    AddUser(String),
-    Jupyter(bool),
-    /// An edit that cannot be made, and where its client looks for the answer.
-    Invalid(Topic, Rejection),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,32 +91,46 @@ impl Message {
         let Some(selector) = self.raw("action").or(self.raw("type")) else {
             return Operation::Reserve;
         };
-        let edit = |topic, wish: Result<Wish, Rejection>| {
-            Operation::Edit(wish.unwrap_or_else(|why| Wish::Invalid(topic, why)))
+        let edit = |topic, asked: Result<EditRequest, Rejection>| {
+            Operation::Edit(asked.unwrap_or_else(|why| EditRequest::Invalid(topic, why)))
         };
         match selector.as_str().unwrap_or_default() {
-            "cancellation" => Operation::Edit(Wish::Cancel),
+            "cancellation" => Operation::Edit(EditRequest::Cancel),
             "extend_reservation" => edit(
                 Topic::Extension,
-                self.hours("extension_hours", MAX_EXTENSION).map(Wish::Extend),
+                self.hours("extension_hours", MAX_EXTENSION).map(EditRequest::Extend),
             ),
-            "extend" => {
-                edit(Topic::Extension, self.hours("extend_hours", MAX_EXTENSION).map(Wish::Extend))
-            }
+            "extend" => edit(
+                Topic::Extension,
+                self.hours("extend_hours", MAX_EXTENSION).map(EditRequest::Extend),
+            ),
             "add_user" => {
-                edit(Topic::AddUser, self.github_name("github_username").map(Wish::AddUser))
+                edit(Topic::AddUser, self.github_name("github_username").map(EditRequest::AddUser))
             }
-            "enable_jupyter" => Operation::Edit(Wish::Jupyter(true)),
-            "disable_jupyter" => Operation::Edit(Wish::Jupyter(false)),
+            "enable_jupyter" => Operation::Edit(EditRequest::Jupyter(true)),
+            "disable_jupyter" => Operation::Edit(EditRequest::Jupyter(false)),
             "create_disk" => Operation::Disk(DiskAction::Create),
             "clone_disk" => Operation::Disk(DiskAction::Clone),
             "delete_disk" => Operation::Disk(DiskAction::Delete),
             "clear_disk_lock" => Operation::Disk(DiskAction::Unlock),
-            _ => Operation::Unknown(Rejection(format!(
+            _ => Operation::Unknown(Rejection::Malformed(format!(
                 "The action {} is unknown to this service, and nothing was done. Use a released gpu-dev client.",
                 excerpt(&selector.to_string(), 60)
             ))),
         }
+    }
+
+    /// The disk that the message is about, and what to do with it.
+    pub fn disk_command(&self, action: DiskAction) -> Result<(String, DiskCommand), Rejection> {
+        let field = if action == DiskAction::Clone { "target_disk" } else { "disk_name" };
+        let name = self.required(field)?;
+        let command = match action {
+            DiskAction::Create => DiskCommand::Create,
+            DiskAction::Clone => DiskCommand::CloneFrom(self.required("source_disk")?),
+            DiskAction::Delete => DiskCommand::Delete,
+            DiskAction::Unlock => DiskCommand::Unlock,
+        };
+        Ok((name, command))
     }
 
     pub fn user(&self) -> Result<String, Rejection> {
@@ -163,7 +166,7 @@ impl Message {
             );
         }
         let malformed = |error: serde_json::Error| {
-            Rejection(format!(
+            Rejection::Malformed(format!(
                 "{name} is malformed ({}). Correct it and try again.",
                 excerpt(&error.to_string(), 120)
             ))
@@ -172,8 +175,9 @@ impl Message {
     }
 
     pub fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T, Rejection> {
-        self.optional(name)?
-            .ok_or_else(|| Rejection(format!("The request has no {name}. Add it and try again.")))
+        self.optional(name)?.ok_or_else(|| {
+            Rejection::Malformed(format!("The request has no {name}. Add it and try again."))
+        })
     }
 
     pub(super) fn hours(&self, name: &str, most: Duration) -> Result<Duration, Rejection> {

@@ -1,5 +1,6 @@
 //! What the stock gpu-dev clients send and read, and the events that we publish.
 
+pub mod attributes;
 pub mod availability;
 pub mod disk;
 pub mod events;

@@ -1,35 +1,22 @@
 //! Turns a reserve message into a valid [`Request`], or says what is wrong with it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use gpuslice_core::catalog::{Catalog, DeviceKind, Policy, Sku};
+use gpuslice_core::catalog::{Catalog, DeviceKind, PlacementPolicy, Sku};
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::plan::Ask;
-use gpuslice_core::reservation::{Client, DiskWish, Membership, Options, Request};
-use gpuslice_core::time::{HOUR, Timestamp};
+use gpuslice_core::policy::limits::{MAX_GROUP_NODES, max_length};
+use gpuslice_core::reservation::{Client, DiskRequest, Membership, Options, Request};
+use gpuslice_core::time::Timestamp;
 
 use super::excerpt;
 use super::message::{Message, Rejection, is_word};
 use crate::reject;
 
 const MIN_CLIENT: [u32; 3] = [0, 5, 2];
-const MAX_GPU_LENGTH: Duration = HOUR.saturating_mul(240);
-const MAX_EXTENDED_GPU_LENGTH: Duration = HOUR.saturating_mul(48);
-const MAX_CPU_LENGTH: Duration = HOUR.saturating_mul(24 * 365);
-/// A group starts and ends in one DynamoDB transaction.
-pub const MAX_GROUP_NODES: u32 = 16;
+
 const MAX_LABELS: usize = 16;
 const MAX_TEXT: usize = 255;
-
-/// The whole length to which a reservation of this SKU may be extended.
-pub fn extension_limit(sku: Option<&Sku>) -> Duration {
-    if sku.is_some_and(|sku| sku.kind == DeviceKind::Slot) {
-        MAX_CPU_LENGTH
-    } else {
-        MAX_EXTENDED_GPU_LENGTH
-    }
-}
 
 impl Message {
     pub fn request(
@@ -43,20 +30,11 @@ impl Message {
         let sku = self.sku(catalog)?;
         let (group, nodes) = self.group()?;
         let (labels, policy) = self.labels()?;
-        let longest = if sku.kind == DeviceKind::Slot { MAX_CPU_LENGTH } else { MAX_GPU_LENGTH };
-        let duration = self.hours("duration_hours", longest)?;
+        let duration = self.hours("duration_hours", max_length(sku))?;
         Ok(Request {
             id,
             user: self.user()?,
-            ask: Ask {
-                sku: sku.name.clone(),
-                count: self.count(sku)?,
-                nodes,
-                duration,
-                labels,
-                policy,
-                exact: false,
-            },
+            ask: Ask { labels, policy, ..Ask::new(&sku.name, self.count(sku)?, nodes, duration) },
             github_user: self.github_name("github_user")?,
             name: self.short_text("name")?,
             arrived: arrived.min(now),
@@ -111,7 +89,7 @@ impl Message {
         let name: String = self.required("gpu_type")?;
         catalog.sku(&name.trim().to_ascii_lowercase()).ok_or_else(|| {
             let offered: Vec<_> = catalog.skus().iter().map(|sku| sku.name.as_str()).collect();
-            Rejection(format!(
+            Rejection::Malformed(format!(
                 "Unknown GPU type '{}'. Choose one of: {}.",
                 excerpt(&name, 40),
                 offered.join(", ")
@@ -152,7 +130,7 @@ impl Message {
         Ok((Some(Membership { id: self.required("master_reservation_id")?, rank }), nodes))
     }
 
-    fn labels(&self) -> Result<(BTreeMap<String, String>, Option<Policy>), Rejection> {
+    fn labels(&self) -> Result<(BTreeMap<String, String>, Option<PlacementPolicy>), Rejection> {
         let mut labels: BTreeMap<String, String> =
             self.optional("node_labels")?.unwrap_or_default();
         if labels.len() > MAX_LABELS {
@@ -163,7 +141,7 @@ impl Message {
         }
         let policy = labels.remove("placement").map(|name| {
             serde_json::from_value(name.to_ascii_lowercase().into()).map_err(|_| {
-                Rejection(format!(
+                Rejection::Malformed(format!(
                     "Unknown placement '{}'. Use packed, distributed or spread.",
                     excerpt(&name, 30)
                 ))
@@ -191,9 +169,9 @@ impl Message {
             );
         }
         let disk = match self.short_text("disk_name")? {
-            _ if !may_have_disk || self.flag("no_persistent_disk")? => DiskWish::None,
-            Some(name) => DiskWish::Named(name),
-            None => DiskWish::Implied,
+            _ if !may_have_disk || self.flag("no_persistent_disk")? => DiskRequest::None,
+            Some(name) => DiskRequest::Named(name),
+            None => DiskRequest::Implied,
         };
         Ok(Options {
             disk,

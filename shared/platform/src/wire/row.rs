@@ -1,20 +1,23 @@
 //! The rows of the reservations table, which clients poll.
 //!
-//! A row is a picture of a ledger entry, written in the same transaction and never read to decide
-//! anything. Every user can read every row, so none holds a secret; and none holds a NULL, which
-//! breaks the clients.
+//! A row is a projection of a ledger entry, written in the same transaction and never read to
+//! decide anything. Every user can read every row, so none holds a secret; and none holds a NULL,
+//! which breaks the clients.
 
 use gpuslice_core::catalog::{Catalog, DeviceKind};
+use gpuslice_core::dev_box::DevBox;
 use gpuslice_core::id::ReservationId;
 use gpuslice_core::plan::Placement;
-use gpuslice_core::reservation::{DiskWish, Ending, Outcome, Reservation, Running, State, Topic};
+use gpuslice_core::reservation::{
+    DiskRequest, Ending, Outcome, Reservation, Running, State, Topic,
+};
 use gpuslice_core::time::Timestamp;
 use serde_json::{Value, json};
 
 use super::message::Message;
 use super::{escaped, excerpt, login, text, time};
 use crate::item;
-use crate::ports::{Item, Key, Table, Update};
+use crate::ports::{Condition, Item, Key, Table, Update, Write};
 use crate::settings::Settings;
 
 /// How `lambda_version` starts in every row that we wrote.
@@ -52,9 +55,7 @@ pub fn is_ours(row: &Item) -> bool {
 /// One of the only seven that clients know.
 pub fn status(reservation: &Reservation) -> &'static str {
     match &reservation.state {
-        State::Queued(waiting) if waiting.outlook.is_none() && reservation.attempt == 0 => {
-            "pending"
-        }
+        State::Queued(waiting) if waiting.status.is_none() && reservation.attempt == 0 => "pending",
         State::Queued(_) | State::Releasing { ending: None, .. } => "queued",
         State::Preparing(_) => "preparing",
         State::Active(_) => "active",
@@ -72,6 +73,15 @@ pub fn notice_attribute(topic: Topic) -> &'static str {
     }
 }
 
+/// Answers an edit in the user's row if that has ended, which spares the client a long wait.
+pub fn answer_if_ended(id: &ReservationId, user: &str, topic: Topic) -> Write {
+    let has_ended = Condition::Not(Box::new(Condition::Absent("reservation_ended")));
+    let answer = item! { notice_attribute(topic): "This reservation has ended. Make a new one." };
+    key(id)
+        .set(answer)
+        .when(Condition::All(vec![Condition::Equals("user_id", user.into()), has_ended]))
+}
+
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
     pub settings: &'a Settings,
@@ -81,7 +91,7 @@ pub struct Rows<'a> {
 impl Rows<'_> {
     /// The row with which a reservation begins.
     pub fn first(&self, reservation: &Reservation) -> Item {
-        with_first_history(self.picture(reservation), reservation.request.recorded)
+        with_first_history(self.render(reservation), reservation.request.recorded)
     }
 
     /// What makes the row of `before` that of `after`, if they differ. An ended row never changes.
@@ -94,14 +104,15 @@ impl Rows<'_> {
         if before.state.ending().is_some() {
             return None;
         }
-        let (old, mut set) = (self.picture(before), self.picture(after));
+        let (old, mut set) = (self.render(before), self.render(after));
         let ended = after.state.ending().is_some();
         let is_dropped = |name: &&String| {
             !(set.contains_key(*name) || ended && KEPT_AFTER_END.contains(&name.as_str()))
         };
         let remove: Vec<_> = old.keys().filter(is_dropped).cloned().collect();
         set.retain(|name, value| old.get(name) != Some(value));
-        // A row from before there was a gateway has other ways in than its old picture shows.
+        // A row that was written before the gateway existed has login attributes that must be
+        // replaced.
         if let (State::Active(was), State::Active(running)) = (&before.state, &after.state)
             && was.gateway != running.gateway
         {
@@ -116,15 +127,12 @@ impl Rows<'_> {
         (!set.is_empty() || !remove.is_empty()).then_some(Update { set, remove, append })
     }
 
-    pub fn picture(&self, reservation: &Reservation) -> Item {
+    pub fn render(&self, reservation: &Reservation) -> Item {
         let Reservation { request, state, .. } = reservation;
         let sku = self.catalog.sku(&request.ask.sku);
         let is_cpu = sku.is_some_and(|sku| sku.kind == DeviceKind::Slot);
-        let setup = if matches!(state, State::Active(_)) {
-            &reservation.applied
-        } else {
-            &reservation.wanted
-        };
+        let DevBox { wanted, applied, .. } = &reservation.dev_box;
+        let config = if matches!(state, State::Active(_)) { applied } else { wanted };
         let mut row = item! {
             "reservation_id": request.id,
             "user_id": request.user,
@@ -139,8 +147,8 @@ impl Rows<'_> {
             "lambda_version": lambda_version(),
             "source_command": request.client.command.as_deref().map(text),
             "disk_name": disk_name(reservation).map(text),
-            "jupyter_enabled": setup.jupyter,
-            "secondary_users": Some(&setup.collaborators).filter(|names| !names.is_empty()),
+            "jupyter_enabled": config.jupyter,
+            "secondary_users": Some(&config.collaborators).filter(|names| !names.is_empty()),
             STATUS_LINE: text(&status_line(reservation)),
         };
         if let Some(group) = &request.group {
@@ -163,11 +171,11 @@ impl Rows<'_> {
             });
         }
         match state {
-            State::Queued(waiting) => row.extend(waiting.outlook.iter().flat_map(|outlook| {
+            State::Queued(waiting) => row.extend(waiting.status.iter().flat_map(|queue_status| {
                 item! {
-                    "queue_position": outlook.position,
-                    "estimated_wait_minutes": outlook.wait_minutes,
-                    "estimated_start_at": outlook.start.map(time),
+                    "queue_position": queue_status.position,
+                    "estimated_wait_minutes": queue_status.wait_minutes,
+                    "estimated_start_at": queue_status.start.map(time),
                 }
             })),
             State::Active(running) => {
@@ -249,10 +257,11 @@ pub fn refused(message: &Message, id: &ReservationId, reason: &str, now: Timesta
     with_first_history(without_nulls(row), now)
 }
 
-/// Clients take a disk that a live row names to be in use, so the implied one shows only once lent.
+/// Clients treat a disk that a live row names as in use, so an implied disk is shown only once it
+/// is attached.
 fn disk_name(reservation: &Reservation) -> Option<&str> {
     match &reservation.request.options.disk {
-        DiskWish::Named(name) => Some(name),
+        DiskRequest::Named(name) => Some(name),
         _ => reservation.disk.as_ref().map(|mount| mount.name.as_str()),
     }
 }
@@ -275,10 +284,10 @@ fn ended(ending: &Ending) -> Item {
 
 fn status_line(reservation: &Reservation) -> String {
     match &reservation.state {
-        State::Queued(waiting) => match &waiting.outlook {
-            Some(outlook) => match outlook.start {
-                Some(start) => format!("{} Expected to start at {start}.", outlook.reason),
-                None => outlook.reason.clone(),
+        State::Queued(_) => match reservation.why_waiting() {
+            Some(why) => match reservation.queue_status().and_then(|status| status.start) {
+                Some(start) => format!("Waiting: {why} Expected to start at {start}."),
+                None => format!("Waiting: {why}"),
             },
             None if reservation.request.group.is_some() => {
                 "Received; waiting for the rest of its group.".into()

@@ -48,7 +48,7 @@ impl Namespace {
         .await;
         let number = self.calls.replace(self.calls.get() + 1);
         let crash = self.crash_at.get().unwrap_or(usize::MAX);
-        let crashed = Fault::Passing("crashed".into());
+        let crashed = Fault::Transient("crashed".into());
         if number > crash {
             return Err(crashed);
         }

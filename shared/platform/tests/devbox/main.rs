@@ -73,8 +73,8 @@ impl Case {
             let mut request = case.reservation.request.clone();
             request.id = case.peers[rank as usize].clone();
             request.group = Some(Membership { id: "cccccccc-1".parse().unwrap(), rank });
-            case.reservation =
-                Reservation { attempt: 1, ranked_pods: true, ..Reservation::queued(request) };
+            case.reservation = Reservation { attempt: 1, ..Reservation::queued(request) };
+            case.reservation.dev_box.ranked_pods = true;
         })
     }
 
@@ -84,12 +84,9 @@ impl Case {
 
     fn spec(&self) -> Spec<'_> {
         Spec {
-            reservation: &self.reservation,
-            placement: &self.placement,
             keys: &self.keys,
-            peers: &self.peers,
             home_claim: Some("disk-1"),
-            shared_claim: None,
+            ..Spec::of(&self.reservation, &self.placement, &self.peers)
         }
     }
 

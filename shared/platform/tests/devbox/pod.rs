@@ -155,11 +155,11 @@ fn eks_tells_the_members_of_a_group_from_every_other_box() {
 #[test]
 fn member_whose_pod_has_no_rank_in_its_name_is_still_found() {
     let mut stored = json!(Case::member(0).reservation);
-    stored.as_object_mut().unwrap().remove("ranked_pods").unwrap();
+    stored["dev_box"].as_object_mut().unwrap().remove("ranked_pods").unwrap();
     let mut case = Case::member(0).with(|case| case.reservation = from_value(stored).unwrap());
     let cluster = case.made();
 
-    case.reservation.wanted.revision = 1;
+    case.reservation.dev_box.wanted.revision = 1;
     case.update(&cluster).unwrap();
 
     assert_eq!(cluster.at(POD)["metadata"]["annotations"]["gpuslice/revision"], "1");
@@ -172,4 +172,16 @@ fn missing_image_setting_is_named() {
     let fault = case.provision(&Namespace::default()).unwrap_err();
 
     assert!(matches!(fault, Fault::Denied(text) if text.contains("GPUSLICE_IMAGE")));
+}
+
+#[test]
+fn box_can_be_made_before_anyone_asks_for_it() {
+    let (case, cluster) = (Case::new(), Namespace::default());
+    let spec = Spec { request: None, keys: &[], home_claim: None, ..case.spec() };
+
+    case.template().provision(&cluster, spec).now_or_never().unwrap().unwrap();
+
+    let pod = cluster.at(POD);
+    assert_eq!(pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"], "2");
+    assert!(!pod.to_string().contains("\"ada"), "{pod}");
 }

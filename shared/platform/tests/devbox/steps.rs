@@ -11,7 +11,7 @@ use super::*;
 
 fn at_revision(revision: u32, jupyter: bool) -> Case {
     Case::new().with(|case| {
-        let wanted = &mut case.reservation.wanted;
+        let wanted = &mut case.reservation.dev_box.wanted;
         (wanted.revision, wanted.jupyter) = (revision, jupyter);
         wanted.expires = Some(Timestamp::from_secs(revision.into()));
     })
@@ -77,7 +77,7 @@ fn pod_of_another_reservation_or_attempt_is_never_adopted() {
         let cluster = Case::new().made();
         let before = cluster.objects.borrow().clone();
 
-        assert!(matches!(case.provision(&cluster), Err(Fault::Passing(_))));
+        assert!(matches!(case.provision(&cluster), Err(Fault::Transient(_))));
         assert!(matches!(case.update(&cluster), Err(Fault::Refused(_))));
         assert_eq!(*cluster.objects.borrow(), before);
     }
@@ -90,7 +90,7 @@ fn service_that_awaits_collection_holds_the_next_pod_back() {
     cluster.objects.borrow_mut().remove(POD);
     let retry = on_host.with(|case| case.reservation.attempt = 2);
 
-    assert!(matches!(retry.provision(&cluster), Err(Fault::Passing(_))));
+    assert!(matches!(retry.provision(&cluster), Err(Fault::Transient(_))));
     assert!(is_gated(&cluster.at(POD)));
 
     cluster.objects.borrow_mut().remove(SSH);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpuslice_core::catalog::Catalog;
 use gpuslice_core::fleet::{Fleet, Node};
 use gpuslice_platform::inventory::{Inventory, Viewpoint};
-use gpuslice_platform::objects::slim;
+use gpuslice_platform::objects::parse_object;
 use serde_json::{Value, json};
 
 pub const GPU: &str = "nvidia.com/gpu";
@@ -64,22 +64,23 @@ pub fn ours(reservation: &str, object: Value) -> Value {
 
 impl Cluster {
     pub fn of(node: Value) -> Self {
-        let inventory = Inventory { nodes: vec![slim(&node).unwrap()], ..Inventory::default() };
+        let inventory =
+            Inventory { nodes: vec![parse_object(&node).unwrap()], ..Inventory::default() };
         Self { inventory, catalog: Catalog::builtin() }
     }
 
     pub fn pod(mut self, pod: Value) -> Self {
-        self.inventory.pods.push(slim(&pod).unwrap());
+        self.inventory.pods.push(parse_object(&pod).unwrap());
         self
     }
 
     pub fn slice(mut self, slice: Value) -> Self {
-        self.inventory.slices.push(slim(&slice).unwrap());
+        self.inventory.slices.push(parse_object(&slice).unwrap());
         self
     }
 
     pub fn claim(mut self, claim: Value) -> Self {
-        self.inventory.claims.push(slim(&claim).unwrap());
+        self.inventory.claims.push(parse_object(&claim).unwrap());
         self
     }
 
@@ -92,7 +93,7 @@ impl Cluster {
         let viewpoint = Viewpoint {
             catalog: &self.catalog,
             namespace: "gpu-dev",
-            tolerations: &slim::<Vec<_>>(&tolerations).unwrap(),
+            tolerations: &parse_object::<Vec<_>>(&tolerations).unwrap(),
             is_claimed: &|id, node| id.as_str() == CLAIMED && node == "node",
             is_kept_elsewhere: &|id| id.as_str() == KEPT_ELSEWHERE,
         };

@@ -221,7 +221,8 @@ fn claims_pin_each_device_and_hold_at_most_32() {
         notes: Vec::new(),
     };
 
-    let specs = claim_specs(&placement);
+    let specs: Vec<_> =
+        claim_specs(&placement).iter().map(|spec| serde_json::json!(spec)).collect();
 
     let requests: Vec<_> =
         specs.iter().map(|s| s["devices"]["requests"].as_array().unwrap()).collect();

@@ -2,7 +2,7 @@
 
 use gpuslice_core::time::HOUR;
 use gpuslice_platform::ports::Fault;
-use gpuslice_platform::store::{Part, Record};
+use gpuslice_platform::store::{Part, Record, encode};
 
 use crate::dump::Dump;
 
@@ -23,7 +23,7 @@ async fn an_unreadable_entry_or_inbox_item_is_set_aside_until_it_is_repaired() {
     assert!(snapshot.ledger.set_aside.reservations["07af9018"].contains(ENTRY));
     assert_eq!((inbox.set_aside.len(), inbox.edits.len()), (1, 1));
 
-    dump.change("pool#h100", ENTRY, |item| item["body"] = body.to_string().into());
+    dump.change("pool#h100", ENTRY, |item| item.extend(encode(&body)));
     assert_eq!(store.load("h100").await.unwrap().ledger, whole);
 }
 
@@ -39,7 +39,7 @@ async fn an_unreadable_head_loses_no_reservation() {
 }
 
 #[tokio::test]
-async fn a_torn_read_is_a_passing_fault_and_is_not_kept() {
+async fn a_torn_read_is_a_transient_fault_and_is_not_kept() {
     let dump = Dump::format_1();
     let before = dump.store().load("h100").await.unwrap();
     let mut part = Part::default();
@@ -54,8 +54,8 @@ async fn a_torn_read_is_a_passing_fault_and_is_not_kept() {
     let store = dump.store();
 
     show_version(before.version);
-    assert!(matches!(store.load("h100").await, Err(Fault::Passing(_))));
-    assert!(matches!(store.load("h100").await, Err(Fault::Passing(_))));
+    assert!(matches!(store.load("h100").await, Err(Fault::Transient(_))));
+    assert!(matches!(store.load("h100").await, Err(Fault::Transient(_))));
     show_version(after.version);
     assert_eq!(store.load("h100").await.unwrap().version, after.version);
 

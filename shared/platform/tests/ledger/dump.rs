@@ -42,7 +42,7 @@ impl Dump {
     pub fn change_body(&self, scope: &str, prefix: &str, change: impl FnOnce(&mut Value)) {
         let mut body = self.body(scope, prefix);
         change(&mut body);
-        self.change(scope, prefix, |item| item["body"] = body.to_string().into());
+        self.change(scope, prefix, |item| item.extend(gpuslice_platform::store::encode(&body)));
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod damage;
 mod dump;
+mod migration;
 
 use gpuslice_core::disk::Disk;
 use gpuslice_core::layout::declared::Declaration;
@@ -34,7 +35,7 @@ async fn format_1_opens_whole() {
     let mut opened = Vec::new();
     for (pool, snapshot) in &pools {
         let (ledger, inbox) = (&snapshot.ledger, inbox::read(&*dump, pool).await.unwrap());
-        opened.push(json!({ "agenda": ledger.agenda }));
+        opened.push(json!({ "agenda": ledger.pool_state }));
         opened.extend(ledger.reservations.values().map(|each| json!({ "reservation": each })));
         opened.extend(ledger.nodes.values().map(|each| json!({ "node": each })));
         opened.extend(inbox.newcomers.iter().map(|(_, each)| json!({ "admit": each })));
@@ -45,7 +46,7 @@ async fn format_1_opens_whole() {
     for item in dump.items.borrow().iter().filter(|item| item.contains_key("body")) {
         let mut stored: Value = decode(item).unwrap();
         let by_itself = match item["scope"].as_str().unwrap().split('#').next().unwrap() {
-            "name" => json!(decode::<directory::Listing>(item).unwrap()),
+            "name" => json!(decode::<directory::LiveReservation>(item).unwrap()),
             "user" => json!(decode::<directory::Entry>(item).unwrap()),
             "disks" => json!(decode::<Disk>(item).unwrap()),
             "layouts" => json!(decode::<Declaration>(item).unwrap()),

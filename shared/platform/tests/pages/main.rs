@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use futures::{FutureExt, StreamExt, stream};
 use gpuslice_platform::kubernetes::decode;
-use gpuslice_platform::kubernetes::pages::{Page, PageReader, complaint};
+use gpuslice_platform::kubernetes::pages::{Page, PageReader, refusal_message};
 use gpuslice_platform::objects::{MIRROR_ANNOTATION, Node, Pod};
 use prost::Message;
 
@@ -103,8 +103,8 @@ fn a_page_that_is_cut_anywhere_gives_all_of_its_objects_or_none() {
 
 #[test]
 fn a_refusal_gives_its_reason_in_either_encoding() {
-    let reason = complaint(include_bytes!("refusal.pb")[..].into());
+    let reason = refusal_message(include_bytes!("refusal.pb")[..].into());
 
-    assert_eq!(reason, complaint(include_bytes!("refusal.json")[..].into()));
+    assert_eq!(reason, refusal_message(include_bytes!("refusal.json")[..].into()));
     assert!(reason.unwrap().contains("unable to parse requirement"));
 }

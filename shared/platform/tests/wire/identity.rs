@@ -1,5 +1,5 @@
 use gpuslice_platform::settings::Settings;
-use gpuslice_platform::wire::identity::{Impostor, check};
+use gpuslice_platform::wire::identity::{UntrustedSender, check};
 
 fn trusting() -> Settings {
     Settings {
@@ -41,5 +41,8 @@ fn nobody_else_acts_as_ada() {
 
 #[test]
 fn with_nothing_configured_everyone_is_refused() {
-    assert_eq!(check(&Settings::default(), "AROAUSERS:ada", "ada"), Err(Impostor::NobodyTrusted));
+    assert_eq!(
+        check(&Settings::default(), "AROAUSERS:ada", "ada"),
+        Err(UntrustedSender::NobodyTrusted)
+    );
 }

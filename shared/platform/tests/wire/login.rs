@@ -1,6 +1,7 @@
 //! What an active row says about getting into its box.
 
 use gpuslice_core::catalog::Catalog;
+use gpuslice_core::dev_box::DevBox;
 use gpuslice_core::reservation::{Reservation, State};
 use gpuslice_platform::settings::Settings;
 use gpuslice_platform::wire::row::Rows;
@@ -20,7 +21,8 @@ fn active(message: Value, gateway: Option<&str>) -> Reservation {
     });
     let queued = Reservation::queued(request(message).unwrap());
     let state = State::Active(from_value(running).unwrap());
-    Reservation { state, applied: queued.wanted.clone(), ..queued }
+    let dev_box = DevBox { applied: queued.dev_box.wanted.clone(), ..queued.dev_box.clone() };
+    Reservation { state, dev_box, ..queued }
 }
 
 fn with_rows<T>(act: impl FnOnce(Rows<'_>) -> T) -> T {
@@ -29,7 +31,7 @@ fn with_rows<T>(act: impl FnOnce(Rows<'_>) -> T) -> T {
 
 #[test]
 fn the_command_needs_only_ssh_and_has_one_at_sign() {
-    let row = with_rows(|rows| rows.picture(&active(json!({}), Some("gw.example:443"))));
+    let row = with_rows(|rows| rows.render(&active(json!({}), Some("gw.example:443"))));
 
     assert_eq!(
         row["ssh_command"],
@@ -43,7 +45,7 @@ fn the_command_needs_only_ssh_and_has_one_at_sign() {
 fn only_submit_gets_an_fqdn_and_is_told_what_it_needs() {
     let submitted = active(json!({ "source_command": "submit" }), Some("gw.example"));
 
-    let row = with_rows(|rows| rows.picture(&submitted));
+    let row = with_rows(|rows| rows.render(&submitted));
 
     assert_eq!(row["fqdn"], "gpu-dev-0a1b2c3d.run-gpuslice-setup-first.invalid");
     assert!(row["current_detailed_status"].as_str().unwrap().contains("gpuslice setup"));

@@ -1,8 +1,9 @@
-use gpuslice_core::catalog::Policy;
+use gpuslice_core::catalog::PlacementPolicy;
+use gpuslice_core::command::EditRequest;
 use gpuslice_core::id::ReservationId;
-use gpuslice_core::reservation::{DiskWish, Options, Topic};
+use gpuslice_core::reservation::{DiskRequest, Options, Topic};
 use gpuslice_core::time::{HOUR, MINUTE};
-use gpuslice_platform::wire::message::{DiskAction, Message, Operation, Wish};
+use gpuslice_platform::wire::message::{DiskAction, Message, Operation};
 use serde_json::json;
 
 use crate::{ID, message, request, reserve};
@@ -12,23 +13,26 @@ fn every_operation_of_the_cli_and_the_sdk_is_understood() {
     let edits = [
         (
             json!({ "type": "cancellation", "requested_at": "2027-01-02T06:44:12.532437" }),
-            Wish::Cancel,
+            EditRequest::Cancel,
         ),
         (
             json!({ "action": "extend_reservation", "extension_hours": 1.5 }),
-            Wish::Extend(MINUTE * 90),
+            EditRequest::Extend(MINUTE * 90),
         ),
-        (json!({ "type": "extend", "extend_hours": 1 }), Wish::Extend(HOUR)),
+        (json!({ "type": "extend", "extend_hours": 1 }), EditRequest::Extend(HOUR)),
         (
             json!({ "action": "add_user", "github_username": "Bo-gh" }),
-            Wish::AddUser("Bo-gh".into()),
+            EditRequest::AddUser("Bo-gh".into()),
         ),
-        (json!({ "type": "add_user", "github_username": "Bo-gh" }), Wish::AddUser("Bo-gh".into())),
-        (json!({ "action": "enable_jupyter" }), Wish::Jupyter(true)),
-        (json!({ "action": "disable_jupyter" }), Wish::Jupyter(false)),
+        (
+            json!({ "type": "add_user", "github_username": "Bo-gh" }),
+            EditRequest::AddUser("Bo-gh".into()),
+        ),
+        (json!({ "action": "enable_jupyter" }), EditRequest::Jupyter(true)),
+        (json!({ "action": "disable_jupyter" }), EditRequest::Jupyter(false)),
     ];
-    for (fields, wish) in edits {
-        assert_eq!(message(fields).operation(), Operation::Edit(wish));
+    for (fields, asked) in edits {
+        assert_eq!(message(fields).operation(), Operation::Edit(asked));
     }
     let disks = [
         ("create_disk", DiskAction::Create),
@@ -52,7 +56,9 @@ fn a_value_that_cannot_be_read_hides_no_id_and_is_named() {
 
         assert_eq!(message.id(), ID.parse().ok());
         assert_eq!(message.optional("name"), Ok(Some("NaN".to_owned())));
-        assert!(message.optional::<f64>("hours").unwrap_err().0.starts_with("hours is not"));
+        assert!(
+            message.optional::<f64>("hours").unwrap_err().to_string().starts_with("hours is not")
+        );
     }
 }
 
@@ -73,13 +79,13 @@ fn a_bad_edit_is_answered_where_its_client_looks() {
     for hours in [json!(-1), json!(0), json!(25), json!("two"), json!(null), json!(1e300)] {
         let operation = message(json!({ "type": "extend", "extend_hours": hours })).operation();
         assert!(
-            matches!(operation, Operation::Edit(Wish::Invalid(Topic::Extension, _))),
+            matches!(operation, Operation::Edit(EditRequest::Invalid(Topic::Extension, _))),
             "{hours}"
         );
     }
     let operation =
         message(json!({ "action": "add_user", "github_username": "../keys" })).operation();
-    assert!(matches!(operation, Operation::Edit(Wish::Invalid(Topic::AddUser, _))));
+    assert!(matches!(operation, Operation::Edit(EditRequest::Invalid(Topic::AddUser, _))));
 }
 
 #[test]
@@ -93,7 +99,7 @@ fn every_option_reaches_the_request() {
     .unwrap();
 
     let options = Options {
-        disk: DiskWish::Named("work".into()),
+        disk: DiskRequest::Named("work".into()),
         image: Some("example/image:1".into()),
         preserve_entrypoint: true,
         recreate_env: true,
@@ -105,7 +111,7 @@ fn every_option_reaches_the_request() {
     assert_eq!(request.options, options);
     assert_eq!(
         (request.ask.sku.as_str(), request.ask.count, request.ask.policy),
-        ("h100", 3, Some(Policy::Spread))
+        ("h100", 3, Some(PlacementPolicy::Spread))
     );
     assert_eq!(request.ask.labels, [("nsight".into(), "true".into())].into());
     assert_eq!(request.client.trace_start, Some(1798872282.5));
@@ -129,7 +135,7 @@ fn only_the_first_part_of_a_group_has_a_disk() {
     let part = |rank| json!({ "is_multinode": true, "master_reservation_id": "7771bc46-dd34", "node_index": rank, "total_nodes": 2 });
     assert_eq!(
         [0, 1].map(|rank| request(part(rank)).unwrap().options.disk),
-        [DiskWish::Implied, DiskWish::None]
+        [DiskRequest::Implied, DiskRequest::None]
     );
 }
 
@@ -141,7 +147,10 @@ fn the_version_gate_compares_numbers() {
     for version in [json!("0.5.1"), json!("0.4.99"), json!("new"), json!(""), json!(null), json!(7)]
     {
         assert!(
-            request(json!({ "version": version })).unwrap_err().0.contains("pip install --upgrade"),
+            request(json!({ "version": version }))
+                .unwrap_err()
+                .to_string()
+                .contains("pip install --upgrade"),
             "{version}"
         );
     }
@@ -173,7 +182,7 @@ fn a_refusal_names_its_cause() {
         ),
     ];
     for (changes, cause) in cases {
-        let rejection = request(changes).unwrap_err().0;
+        let rejection = request(changes).unwrap_err().to_string();
         assert!(rejection.contains(cause), "{rejection}");
     }
 }

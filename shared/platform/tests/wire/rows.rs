@@ -1,5 +1,6 @@
 use gpuslice_core::catalog::Catalog;
-use gpuslice_core::reservation::{Ending, Outlook, Reservation, State, Waiting};
+use gpuslice_core::reservation::{Ending, Reservation, State, Waiting};
+use gpuslice_core::waiting::{QueueStatus, WaitReason};
 use gpuslice_platform::ports::{Table, Update};
 use gpuslice_platform::settings::Settings;
 use gpuslice_platform::wire::row::{Rows, refused};
@@ -8,8 +9,10 @@ use serde_json::{Value, json};
 use crate::{ID, NOON, request, reserve};
 
 fn waiting(position: u32, reason: &str) -> Reservation {
-    let outlook = Outlook { position, start: None, wait_minutes: None, reason: reason.into() };
-    let state = State::Queued(Waiting { outlook: Some(outlook), ..Waiting::default() });
+    let (reason, start, wait_minutes) = (WaitReason::DiskSaving(reason.into()), None, None);
+    let queue_status =
+        QueueStatus { position, start, wait_minutes, reason, launch: None, free_now: None };
+    let state = State::Queued(Waiting { status: Some(queue_status), ..Waiting::default() });
     Reservation { state, ..Reservation::queued(request(json!({})).unwrap()) }
 }
 

@@ -18,7 +18,10 @@ fn lists_may_have_spaces_and_an_empty_variable_is_unset() {
 
     let settings = settings(&variables).unwrap();
 
-    assert_eq!(["ada", "bo"].map(|user| settings.gpu_limit(user)), [Some(16.0), Some(0.5)]);
+    assert_eq!(
+        ["ada", "bo"].map(|user| settings.policy().gpu_limits.of(user)),
+        [Some(16.0), Some(0.5)]
+    );
     assert_eq!(
         (settings.prefix.as_str(), settings.grace),
         ("pytorch-gpu-dev", Duration::from_millis(1500))
@@ -42,7 +45,7 @@ fn a_limit_applies_by_name_then_by_the_longest_pattern() {
     let limits = settings(&[("GPUSLICE_GPU_LIMITS", "*=1,vision-*=24,vision-lead=40")]).unwrap();
 
     let users = ["bo", "vision-ada", "vision-lead"];
-    assert_eq!(users.map(|user| limits.gpu_limit(user)), [1.0, 24.0, 40.0].map(Some));
+    assert_eq!(users.map(|user| limits.policy().gpu_limits.of(user)), [1.0, 24.0, 40.0].map(Some));
 }
 
 #[test]

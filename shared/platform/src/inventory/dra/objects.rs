@@ -8,6 +8,8 @@ use serde::Deserialize;
 
 use crate::objects::{Metadata, Quantity, Taint};
 
+pub(super) const DRIVER: &str = "gpu.nvidia.com";
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct ResourceSlice {

@@ -1,0 +1,7 @@
+//! Finds each waiter's earliest place among the nodes' schedules, and books it.
+
+pub mod candidate;
+pub mod find;
+mod index;
+mod placement;
+pub mod schedule;

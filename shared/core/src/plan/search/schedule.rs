@@ -1,0 +1,159 @@
+//! The pool's future, as it has been booked so far.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::candidate::Candidate;
+use super::find::{Terms, is_substitution};
+use super::index::OpeningIndex;
+use crate::fleet::Node;
+use crate::plan::context::ScheduleContext;
+use crate::plan::input::{NodeConstraints, PlanningInput, Waiter};
+use crate::plan::layouts::forecast::Forecast;
+use crate::plan::layouts::history::DemandHistory;
+use crate::plan::output::{Drain, Promise};
+use crate::plan::requirement::{Requirement, Shape};
+use crate::plan::timelines::claims;
+use crate::plan::timelines::node::NodeSchedule;
+use crate::time::Timestamp;
+
+/// An index saves more than it costs with more nodes than this, and more waiters of one shape.
+const INDEX_ABOVE_NODES: usize = 16;
+const INDEX_ABOVE_WAITERS: usize = 3;
+
+static UNCONSTRAINED: NodeConstraints =
+    NodeConstraints { fence: None, resliced_at: None, layout_fixed_until: None };
+
+/// The claims and bookings of every node. A booking is never moved or undone, so each one can only
+/// take options away from the waiters that are booked after it.
+pub struct Schedule<'a> {
+    pub(in crate::plan) context: ScheduleContext<'a>,
+    /// In order of name. Nodes on which nothing can be booked are left out.
+    pub(in crate::plan) nodes: Vec<NodeSchedule<'a>>,
+    positions: HashMap<&'a str, usize>,
+    pub(super) indexes: BTreeMap<Shape<'a>, OpeningIndex>,
+    /// `None` if the pool has no on-demand node.
+    pub(in crate::plan) forecast: Option<Forecast>,
+}
+
+/// The place that a waiter was given.
+pub struct Booking<'a> {
+    pub start: Timestamp,
+    pub(in crate::plan) requirement: Requirement<'a>,
+    /// One candidate for each node, in the order of the nodes' names.
+    pub(in crate::plan) candidates: Vec<Candidate>,
+    pub(in crate::plan) drains: Vec<Drain>,
+}
+
+impl Booking<'_> {
+    /// Whether the waiter gets larger devices than it asked for.
+    pub fn is_substitution(&self) -> bool {
+        is_substitution(&self.candidates)
+    }
+}
+
+impl<'a> Schedule<'a> {
+    /// A schedule that has the input's claims, and no waiter booked yet.
+    pub fn new(input: &PlanningInput<'a>) -> Self {
+        let context = ScheduleContext::new(input);
+        let claims = claims::by_node(&context);
+        let mut by_node = claims.chunk_by(|a, b| a.node == b.node).peekable();
+        let schedule_of = |(index, node): (usize, &'a Node)| {
+            let claims = by_node.next_if(|claims| claims[0].node == index).unwrap_or_default();
+            let constraints = input.constraints.get(&node.name).unwrap_or(&UNCONSTRAINED);
+            NodeSchedule::new(node, constraints, claims, &context)
+        };
+        let nodes: Vec<_> = input.fleet.nodes.iter().enumerate().filter_map(schedule_of).collect();
+        let on_demand = nodes.iter().any(|node| node.reslicing.is_some());
+        let forecast = on_demand.then(|| Forecast::of(input.history, input.queue, &context));
+        let positions = nodes.iter().map(|it| &*it.node.name).zip(0..).collect();
+        Self { context, nodes, positions, indexes: BTreeMap::new(), forecast }
+    }
+
+    /// Moves on to a later time, as if everything booked so far had gone as planned.
+    pub fn advance(&mut self, now: Timestamp, history: &DemandHistory) {
+        self.context.input.now = now;
+        self.nodes.iter_mut().for_each(|node| node.advance(now));
+        self.indexes.clear();
+        if let Some(forecast) = &mut self.forecast {
+            *forecast = Forecast::of(history, &[], &self.context);
+        }
+    }
+
+    /// When the load or the layout of a node next changes, if that could lead to a re-slice.
+    pub fn next_layout_event(&self) -> Option<Timestamp> {
+        self.forecast.as_ref()?;
+        let periods = self.nodes.iter().flat_map(|node| &node.periods);
+        periods.filter_map(|period| period.next_change(self.context.input.now)).min()
+    }
+
+    /// Books the waiters in order, behind all who are booked already. A waiter that can be given no
+    /// start gets `None`, and takes nothing.
+    pub fn book_queue(&mut self, queue: &[Waiter<'a>]) -> Vec<Option<Booking<'a>>> {
+        if self.nodes.len() > INDEX_ABOVE_NODES && queue.len() > INDEX_ABOVE_WAITERS {
+            let mut waiters = BTreeMap::<_, usize>::new();
+            for requirement in queue.iter().flat_map(|it| Requirement::of(it, &self.context)) {
+                *waiters.entry(requirement.shape).or_default() += 1;
+            }
+            waiters.retain(|_, waiters| *waiters > INDEX_ABOVE_WAITERS);
+            self.indexes = OpeningIndex::build(waiters.into_keys(), &self.nodes, &self.context);
+        }
+        // Layouts follow demand only once every promise has been honoured.
+        let last_promised = queue.iter().rposition(|waiter| waiter.promise.is_some());
+        let (promised, newcomers) = queue.split_at(last_promised.map_or(0, |last| last + 1));
+        let mut bookings: Vec<_> = promised.iter().map(|waiter| self.book(waiter, &[])).collect();
+        if !newcomers.is_empty() {
+            let draining = self.follow_demand();
+            bookings.extend(newcomers.iter().map(|waiter| self.book(waiter, &draining)));
+        }
+        bookings
+    }
+
+    /// A waiter respects the drains of its promise or, if it has none, those of the `draining` nodes.
+    fn book(&mut self, waiter: &Waiter<'a>, draining: &[usize]) -> Option<Booking<'a>> {
+        let requirement = Requirement::of(waiter, &self.context).ok()?;
+        let drains = match waiter.promise {
+            Some(promise) => promise.drains.iter().filter(|d| self.goes_on(d)).cloned().collect(),
+            None => self.drains_of(draining),
+        };
+        let Waiter { not_before, avoided_nodes, promise, .. } = *waiter;
+        let terms = Terms { not_before, avoided_nodes, drains: &drains };
+        let found = self.find(&requirement, terms)?;
+        let kept = promise.and_then(|promise| self.keep(promise, &requirement, terms, &found));
+        let candidates = kept.unwrap_or(found);
+        for candidate in &candidates {
+            self.nodes[candidate.node].book(candidate, &requirement, &self.context);
+            self.note_change(candidate.node);
+        }
+        Some(Booking { start: candidates[0].start, requirement, candidates, drains })
+    }
+
+    /// What the next plan needs in order to find this booking again.
+    pub fn promise(&self, Booking { candidates, mut drains, .. }: Booking<'_>) -> Promise {
+        drains.retain(|drain| self.goes_on(drain));
+        let used_cards = |Candidate { cards, .. }: &Candidate| {
+            let used = cards.0.iter().rposition(|&mask| mask != 0).map_or(0, |last| last + 1);
+            cards.0[..used].to_vec()
+        };
+        let mut cards: Vec<_> = candidates.iter().map(used_cards).collect();
+        if cards.iter().all(Vec::is_empty) {
+            cards.clear();
+        }
+        Promise {
+            nodes: candidates.iter().map(|it| self.nodes[it.node].node.name.clone()).collect(),
+            kinds: candidates.iter().map(|it| it.kind as u8).collect(),
+            cards,
+            drains,
+        }
+    }
+
+    /// Updates the indexes. It must follow every change to a node's schedule.
+    pub(in crate::plan) fn note_change(&mut self, node: usize) {
+        for (shape, index) in &mut self.indexes {
+            index.note_change(node, shape, &self.nodes, &self.context);
+        }
+    }
+
+    pub(in crate::plan) fn position_of(&self, node: &str) -> Option<usize> {
+        self.positions.get(node).copied()
+    }
+}

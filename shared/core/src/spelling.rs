@@ -1,0 +1,8 @@
+//! Suggests what a person meant to type.
+
+/// The candidate that is spelt most like `asked`; empty if there is none.
+pub fn nearest<'a>(asked: &str, candidates: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let asked: String = asked.chars().take(100).flat_map(char::to_lowercase).collect();
+    let distance = |candidate: &&str| strsim::damerau_levenshtein(&asked, candidate);
+    candidates.into_iter().min_by_key(distance).unwrap_or_default()
+}
