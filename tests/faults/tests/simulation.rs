@@ -56,6 +56,14 @@ fn invariants_hold_for_the_next_500_seeds() {
     invariants_hold(500..1000);
 }
 
+/// The sweep stalls after it has listed the cluster, and a node is re-sliced meanwhile.
+#[test]
+fn a_stalled_sweep_claims_no_device_that_has_gone() {
+    let summary = run(6809, Mode::default()).unwrap_or_else(|violation| panic!("{violation}"));
+
+    assert!(["stall", "re-slice"].iter().all(|what| summary.counts.contains_key(what)));
+}
+
 #[test]
 fn a_crash_after_any_one_effect_is_mended() {
     let (seed, calm) = (3, Mode { calm: true, ..Mode::default() });

@@ -170,12 +170,13 @@ impl<'a> Pass<'a> {
             ledger.pool_state.replan_at = None;
             return Planning::Planned;
         };
-        // The change that made a new plan due may be newer than the sweep's inventory.
-        let needs_fresh = self.swept.is_none() || is_due && !ledger.queue().is_empty();
-        if needs_fresh && observed.inventory.is_none() {
+        // The sweep's inventory may be older than the ledger, and show devices that a re-slice has
+        // removed since. So it serves only a plan that can give nobody devices or time.
+        let swept = self.swept.filter(|_| ledger.queue().is_empty() && postponed.is_empty());
+        if swept.is_none() && observed.inventory.is_none() {
             observed.inventory = read_inventory(service, self.pool).await;
         }
-        let Some(inventory) = observed.inventory.as_ref().or(self.swept) else {
+        let Some(inventory) = observed.inventory.as_ref().or(swept) else {
             return Planning::ClusterUnreadable;
         };
 
