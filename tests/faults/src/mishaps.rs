@@ -116,11 +116,14 @@ async fn break_node(world: &Rc<World>) {
 /// An entry or inbox item cannot be decoded until an operator restores it. The parts of a group
 /// are spared: each would go its own way meanwhile.
 async fn damage_item(world: &Rc<World>) {
-    const GARBAGE: &str = "{";
+    // Each damage is distinct, so that its repair cannot put an outdated body over a later one.
+    let garbage = format!("{{{}", world.now().millis());
     let keys: Vec<Key> = items_of(&world.items.borrow(), Table::Ledger)
         .filter(|(key, _)| key.hash.starts_with("pool#") || key.hash.starts_with("inbox#"))
         .filter(|(_, item)| {
-            item["body"].as_str().is_some_and(|body| body != GARBAGE && !body.contains("\"rank\""))
+            item["body"]
+                .as_str()
+                .is_some_and(|body| body.ends_with('}') && !body.contains("\"rank\""))
         })
         .map(|(key, _)| key.clone())
         .collect();
@@ -134,10 +137,10 @@ async fn damage_item(world: &Rc<World>) {
         .items
         .borrow_mut()
         .get_mut(&key)
-        .and_then(|item| item.insert("body".into(), GARBAGE.into()));
+        .and_then(|item| item.insert("body".into(), garbage.as_str().into()));
     world.sleep_ms(5_000..120_000).await;
     if let Some(item) =
-        world.items.borrow_mut().get_mut(&key).filter(|item| item["body"] == GARBAGE)
+        world.items.borrow_mut().get_mut(&key).filter(|item| item["body"] == garbage)
     {
         item["body"] = body.expect("it had a body");
     }
