@@ -1,4 +1,4 @@
-//! `gpuslice disk`. The stock client's own rename retags snapshots, which we do not go by.
+//! `gpuslice disk`. The stock client's own rename only retags snapshots, which we ignore.
 
 use anyhow::Result;
 use gpuslice_control::commands::execute;

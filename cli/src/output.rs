@@ -42,7 +42,7 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
     }
 }
 
-/// A reader that has left is no fault, and must not change the exit code.
+/// A closed pipe is not an error, and must not change the exit code.
 pub fn print(text: &str) -> io::Result<()> {
     match writeln!(io::stdout(), "{}", text.trim_end()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

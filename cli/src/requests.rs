@@ -49,7 +49,7 @@ impl<'a> Watch<'a> {
     }
 }
 
-/// The row's progress line or last word, without the escapes that the stock client needs.
+/// The row's progress line or final reason, without the escapes that the stock client needs.
 pub fn detail(row: &Item) -> String {
     let said = row.text("failure_reason").or(row.text("current_detailed_status"));
     said.unwrap_or_default().replace("\\[", "[")

@@ -72,7 +72,7 @@ impl Diff {
                 nodes.push(diff);
             }
         }
-        // A group may be scaled to zero, but a name that no node has is a slip.
+        // A group may be scaled to zero, but a node name that matches nothing is a mistake.
         for target in
             vacant.extract_if(.., |target| proposed.is_some() && matches!(target, Target::Node(_)))
         {
